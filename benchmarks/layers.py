@@ -1,0 +1,126 @@
+"""The torch layers and the RBM, beside the modules that they stand in for."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import pararnn_xp_torch
+import torch
+from harness import Call, Case
+from interfaces import Torch
+from pararnn_xp_torch.nn import ParaGRU, ParaLSTM
+from problems import TOLERANCES, Shape, python_loop
+from sklearn.neural_network import BernoulliRBM
+
+from pararnn_xp.rbm import RBM, datasets
+
+CUDNN_STEPS = 65_535  # It refuses more.
+
+
+def _call(interface: Torch, run: Any, x: torch.Tensor, parameters: Sequence[torch.Tensor], backward: bool) -> Call:
+    run = interface.prepared(run)
+    if not backward:
+        return torch.no_grad()(lambda: interface.finished(run(x)))
+    return lambda: interface.finished(torch.autograd.grad(run(x).sum(), parameters))
+
+
+def _in_pieces(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+    if not x.is_cuda or x.shape[1] <= CUDNN_STEPS:
+        return module(x)[0]
+    outputs, state = [], None
+    for piece in x.split(CUDNN_STEPS, 1):
+        output, state = module(piece, state)
+        outputs.append(output)
+    return torch.cat(outputs, 1)
+
+
+def dense_layer(
+    kind: str, shape: Shape, interfaces: Sequence[Torch], dtype: str = "float32", backward: bool = False, gain: float = 1
+) -> Case:
+    """A `parallelize`d "GRU", "LSTM" or "RNN", with as many input features as units. A large `gain` makes it chaotic."""
+    torch.manual_seed(0)
+    plain, where = Torch(interfaces[0].device), {"device": interfaces[0].device, "dtype": getattr(torch, dtype)}
+    theirs, x = getattr(torch.nn, kind)(shape[2], shape[2], batch_first=True, **where), torch.randn(shape, **where)
+    theirs.weight_hh_l0.data *= gain
+    ours, exact = pararnn_xp_torch.parallelize(copy.deepcopy(theirs)), copy.deepcopy(theirs)
+    if "16" in dtype:
+        exact.float()
+    calls = {each.name: _call(each, lambda x: ours(x)[0], x, list(ours.parameters()), backward) for each in interfaces}
+    peer, want = (
+        _call(plain, partial(_in_pieces, module), x.to(module.weight_hh_l0.dtype), list(module.parameters()), backward)
+        for module in (theirs, exact)
+    )
+    name = f"`{kind}` {shape}" + f", {dtype}" * (dtype != "float32") + ", gradient" * backward
+    tolerance = max(TOLERANCES[dtype], 3e-3 * (backward and dtype == "float32"))  # torch sums its own in float32.
+    return Case(name, calls, {"cuDNN" if x.is_cuda else f"`nn.{kind}`": peer}, want, 1 / 1.1, tolerance, plain.device)
+
+
+def _pararnn_torch(layer: ParaGRU | ParaLSTM) -> torch.nn.Module:
+    """That package's layer, with the same weights."""
+    import pararnn
+
+    weight = layer.weight_hh_l0
+    cell = getattr(pararnn, type(layer).__name__)(layer.input_size, layer.hidden_size, max_recurrent_norm=None)
+    names = "a_z a_r a_n" if isinstance(layer, ParaGRU) else "a_f a_z a_o c_f c_o"
+    projection = {"W_x.weight": layer.weight_ih_l0.flatten(0, 2), "W_x.bias": layer.bias_l0}
+    cell.load_state_dict(dict(zip(names.split(), weight, strict=True)) | projection)
+    return pararnn.ParaRNN(cell).to(weight.device, weight.dtype)
+
+
+def diagonal_layer(
+    kind: type, shape: Shape, interfaces: Sequence[Torch], dtype: str = "float32", backward: bool = False
+) -> Case:
+    """`ParaGRU` or `ParaLSTM`. Of its gradients, the input's is checked, and all are timed."""
+    torch.manual_seed(0)
+    plain, where = Torch(interfaces[0].device), {"device": interfaces[0].device, "dtype": getattr(torch, dtype)}
+    layer, x = kind(shape[2], shape[2], batch_first=True, **where), torch.randn(shape, **where).requires_grad_()
+
+    def call(interface: Torch, run: Any, module: torch.nn.Module = layer) -> Call:
+        whole = _call(interface, run, x, [x, *module.parameters()], backward)
+        return (lambda: whole()[0]) if backward else whole
+
+    def loop(x: torch.Tensor) -> torch.Tensor:
+        zeros = x.new_zeros(shape[::2], dtype=torch.promote_types(x.dtype, torch.float32))
+        return python_loop(layer._cell, zeros if kind is ParaGRU else (zeros, zeros), *layer._operands(0, False, x), {})
+
+    peers = {"a Python loop": call(plain, loop)} if shape[1] <= 4096 and plain.device == "cpu" else {}
+    sequential = copy.deepcopy(layer)
+    sequential.method = "sequential"
+    want = peers.get("a Python loop") or call(plain, lambda x: sequential(x)[0], sequential)
+    if find_spec("pararnn") and dtype == "float32":
+        theirs = _pararnn_torch(layer)
+        peers["pararnn-torch"] = call(plain, theirs, theirs)
+    name = f"`{kind.__name__}` {shape}" + f", {dtype}" * (dtype != "float32") + ", gradient" * backward
+    ours = {each.name: call(each, lambda x: layer(x)[0]) for each in interfaces}
+    return Case(name, ours, peers, want, 1 if peers else None, TOLERANCES[dtype], plain.device)
+
+
+def _shifted_letters(rows: int) -> np.ndarray:
+    """Images with structure to learn, so that the result can be checked."""
+    rng = np.random.default_rng(0)
+    images = rng.choice(datasets.letters(size=28), rows).reshape(rows, 28, 28)
+    shifts = rng.integers(-2, 3, (rows, 2))
+    return np.stack([np.roll(image, shift, (0, 1)).ravel() for image, shift in zip(images, shifts, strict=True)])
+
+
+def rbm(batch: int, interfaces: Sequence[Any], dtype: str = "float32") -> Case:
+    """An epoch of PCD-1 on 5,120 images, 784 × 256. Each model must score as well as the peer, by the peer's estimate."""
+    data = _shifted_letters(5120).astype(dtype)
+    settings = {"batch_size": batch, "n_iter": 1, "learning_rate": 0.02, "random_state": 0}
+
+    def fit(interface: Any, data: Any) -> list[Any]:
+        model = RBM(256, **settings).fit(data)
+        return interface.finished([model.components_, model.intercept_hidden_, model.intercept_visible_])
+
+    ours = {each.name: partial(fit, each, each.array(data)) for each in interfaces}
+    theirs = BernoulliRBM(256, **settings).fit(data)
+    least = 1.05 * theirs.score_samples(data).mean()
+    for name, call in ours.items():
+        theirs.components_, theirs.intercept_hidden_, theirs.intercept_visible_ = (np.array(x.tolist()) for x in call())
+        assert theirs.score_samples(data).mean() > least, f"The RBM has not learnt on {name}."
+    name = f"`RBM`, batches of {batch}" + f", {dtype}" * (dtype != "float32")
+    peers = {"`BernoulliRBM`": lambda: BernoulliRBM(256, **settings).fit(data)}
+    return Case(name, ours, peers, None, device=interfaces[0].device)

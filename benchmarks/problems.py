@@ -1,0 +1,173 @@
+"""Work to time: our function, its arguments, and what a user would have written instead.
+
+A shape is (batch, length, width). The peers are in JAX, whose compiled loop is the fastest that a user can write for any
+cell, with JAX's own activations.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.signal
+from harness import Case
+from interfaces import Jax
+
+import pararnn_xp as px
+
+Shape = tuple[int, int, int]
+TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+# With fewer of both in the states, a framework's own time for a call counts, so the peer is in the same framework.
+FEW_NUMBERS, FEW_STEPS = 2**17, 1000
+
+
+class Problem(NamedTuple):
+    name: str
+    ours: Callable[..., Any]
+    args: tuple[Any, ...]
+    peers: Mapping[str, Callable[..., Any]]  # The first is also the oracle, in float64.
+    loop: Callable[..., Any] | None = None  # The same in plain Python, for any library.
+    scipy: Callable[..., Any] | None = None
+
+
+def _first(state: Any) -> Any:
+    return state[0] if isinstance(state, tuple) else state
+
+
+def _advance(step: Any, h0: Any, h: Any, x: Any, p: Any, valid: Any, reset: Any) -> tuple[Any, Any]:
+    """One step of a user's loop, with its masks, and what it stores."""
+    xp = px.namespace(x)
+    if reset is not None:
+        h = jax.tree.map(partial(xp.where, reset[:, None]), h0, h)
+    h = step(h, x, p)
+    stored = xp.astype(_first(h), x.dtype)
+    return h, stored if valid is None else xp.where(valid[:, None], stored, 0)
+
+
+def lax_scan(step: Any, h0: Any, xs: Any, p: Any, masks: Mapping[str, Any]) -> Any:
+    valid = jnp.arange(xs.shape[1])[:, None] < masks["lengths"] if "lengths" in masks else None
+    rows = (xs.swapaxes(0, 1), valid, masks["resets"].T if "resets" in masks else None)
+    with patch.object(px.cells, "sigmoid", jax.nn.sigmoid), patch.object(px, "sigmoid", jax.nn.sigmoid):
+        return jax.lax.scan(lambda h, row: _advance(step, h0, h, row[0], p, *row[1:]), h0, rows)[1].swapaxes(0, 1)
+
+
+def python_loop(step: Any, h0: Any, xs: Any, p: Any, masks: Mapping[str, Any]) -> Any:
+    h, states, xp = h0, [], px.namespace(xs)
+    for t, x in enumerate(xp.unstack(xs, axis=1)):
+        valid = t < masks["lengths"] if "lengths" in masks else None
+        h, stored = _advance(step, h0, h, x, p, valid, masks["resets"][:, t] if "resets" in masks else None)
+        states.append(stored)
+    return xp.stack(states, axis=1)
+
+
+def recurrence(name: str, step: Any, h0: Any, xs: Any, p: Any, masks: Any = None, method: str = "auto") -> Problem:
+    """Its result is the first part of the state, at every step."""
+    cell = px.Cell(step)
+
+    def ours(h0: Any, xs: Any, p: Any, masks: Any) -> Any:
+        return _first(px.solve(cell, h0, xs, p, method=method, **masks).states)
+
+    peers = {"`lax.scan`": partial(lax_scan, step)}
+    return Problem(name, ours, (h0, xs, p, masks or {}), peers, partial(python_loop, step))
+
+
+def built_in(cell: str, shape: Shape, rng: np.random.Generator, long_memory: bool = False) -> tuple[Any, ...]:
+    """A cell of `px.cells` and its arguments. With long memory, its gates keep a state for 20 to 1,000 steps."""
+    batch, steps, width = shape
+    gates = {"elman": 1, "lstm": 4}.get(cell, 3)
+    xs, h0 = rng.standard_normal((batch, steps, gates * width), "float32"), np.zeros((batch, width), "float32")
+    if cell != "elman":
+        gate, sign = {"para_gru": (0, -1), "para_lstm": (0, 1)}.get(cell, (1, 1))
+        xs[..., gate * width : (gate + 1) * width] += sign * np.linspace(*((3, 7) if long_memory else (0, 1)), width)
+    names = {"para_gru": "a_z a_r a_n", "para_lstm": "a_f a_g a_o p_f p_o"}.get(cell, "").split()
+    p = {name: rng.uniform(-0.5, 0.5, width) * (1.8 if long_memory else 1) for name in names}
+    p = p or {"u": rng.uniform(-1, 1, (width, gates * width)) / np.sqrt(width)}
+    return getattr(px.cells, cell), (h0, h0) if "lstm" in cell else h0, xs, p
+
+
+def linear(solver: Callable[..., Any], structure: str, shape: Shape, rng: np.random.Generator) -> Problem:
+    """`structure` is "diagonal", "constant", "complex", "block" (2 × 2) or "dense"."""
+    (batch, steps, width), scipy_peer = shape, None
+    b, k = rng.standard_normal(shape, "float32"), {"block": 2, "dense": width}.get(structure, 1)
+    a = rng.random(shape, "float32") if k == 1 else rng.uniform(-1, 1, (batch, steps, width // k, k, k)) / k
+    if structure == "complex":
+        a, b = a * np.exp(1j * rng.random(shape)), b + 1j * rng.standard_normal(shape)
+    if structure == "constant":
+        a = np.array([0.9])
+        scipy_peer = lambda a, b: scipy.signal.lfilter(np.ones_like(a), np.append(np.ones_like(a), -a), b, 1)  # noqa: E731
+
+    def ours(a: Any, b: Any) -> Any:
+        return solver(a if k == 1 else px.BlockDiagonal(a), b)
+
+    def times(a: Any, h: Any) -> Any:
+        return a * h if k == 1 else (a * h.reshape(*h.shape[:-1], width // k, 1, k)).sum(-1).reshape(h.shape)
+
+    def compose(first: Any, second: Any) -> Any:
+        product = second[0] * first[0] if k == 1 else (second[0][..., None] * first[0][..., None, :, :]).sum(-2)
+        return product, times(second[0], first[1]) + second[1]
+
+    def widened(x: Any) -> Any:
+        return x.astype(jnp.promote_types(x.dtype, "float32"))
+
+    def scan(a: Any, b: Any) -> Any:
+        def step(h: Any, row: Any) -> Any:
+            h = times(a if a.ndim == 1 else row[0], h) + row[1]
+            return h, h.astype(b.dtype)
+
+        rows = (a.swapaxes(0, 1) if a.ndim > 1 else None, b.swapaxes(0, 1))
+        return jax.lax.scan(step, widened(jnp.zeros_like(b[:, 0])), rows)[1].swapaxes(0, 1)
+
+    def tree(a: Any, b: Any) -> Any:
+        a = jnp.broadcast_to(a, b.shape) if k == 1 else a
+        return jax.lax.associative_scan(compose, (widened(a), widened(b)), axis=1)[1].astype(b.dtype)
+
+    def loop(a: Any, b: Any) -> Any:
+        states = [0 * b[:, 0]]
+        for t in range(steps):
+            states.append(times(a if a.ndim == 1 else a[:, t], states[-1]) + b[:, t])
+        return px.namespace(b).stack(states[1:], axis=1)
+
+    peers = {"`lax.scan`": scan, "`associative_scan`": tree}
+    return Problem(f"`{solver.__name__}`, {structure} {shape}", ours, (a, b), peers, loop, scipy_peer)
+
+
+def typed(args: Any, dtype: str) -> Any:
+    """The arguments in a type. In half precision, parameters and the first state stay in float32."""
+
+    def convert(array: np.ndarray) -> np.ndarray:
+        wide = "float64" if dtype == "float64" else "float32"
+        if np.iscomplexobj(array):
+            return array.astype(np.promote_types(wide, "complex64"), copy=False)
+        if array.dtype.kind in "biu":
+            return array
+        return array.astype(dtype if array.ndim > 2 else wide, copy=False)
+
+    return jax.tree.map(convert, args)
+
+
+def cases(
+    problem: Problem, interfaces: Sequence[Any], dtype: str = "float32", backward: bool = False, goal: float | None = 1
+) -> Iterator[Case]:
+    """The problem through each interface that can run it, checked against its first peer in float64."""
+    interfaces, device = [each for each in interfaces if each.gradients or not backward], interfaces[0].device
+    args, in_jax, oracle = typed(problem.args, dtype), Jax(device), next(iter(problem.peers.values()))
+    result = jax.tree.leaves(jax.eval_shape(oracle, *args))[0]
+    weights = np.random.default_rng(0).standard_normal(result.shape if backward else 0, "float32").astype(result.dtype)
+
+    def call(interface: Any, function: Any, args: Any = args) -> Any:
+        return interface.backward(function, args, weights) if backward else interface.forward(function, args)
+
+    name = problem.name + f", {dtype}" * (dtype != "float32") + ", gradient" * backward
+    common = (call(in_jax, oracle, typed(args, "float64")), goal, TOLERANCES[dtype], device)
+    peers = {name: call(in_jax, peer) for name, peer in problem.peers.items()}
+    if problem.scipy and device == "cpu" and not backward and "16" not in dtype:
+        peers["`lfilter`"] = partial(problem.scipy, *args)
+    if result.size >= FEW_NUMBERS or result.shape[1] >= FEW_STEPS or not problem.loop:
+        yield Case(name, {each.name: call(each, problem.ours) for each in interfaces}, peers, *common)
+        return
+    for each in interfaces:
+        own = peers if isinstance(each, Jax) else {"a Python loop": call(each, problem.loop)}
+        yield Case(name, {each.name: call(each, problem.ours)}, own, *common)
