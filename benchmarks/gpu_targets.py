@@ -38,7 +38,9 @@ DENSE = [
 
 
 def _mean(name: str, rows: list[Row], goal: float) -> Row:
-    ours, theirs = (geometric_mean(times) for times in zip(*((r.ours["torch"], r.peer_time) for r in rows), strict=True))
+    ours, theirs = (
+        geometric_mean(times) for times in zip(*((r.ours["torch"], r.peer_time) for r in rows), strict=True)
+    )
     return Row(f"{name}, geometric mean", {"torch": ours}, goal, "the same peers", theirs)
 
 
@@ -74,7 +76,9 @@ def gpu_layers(run: Any) -> Iterator[Row]:
         for shape, published in zip(SHAPES, PUBLISHED[kind], strict=True):
             case = diagonal_layer(kind, shape, [Torch(run.device)], backward=True)
             row = measure(case._replace(goal=2, tolerance=1e-2), run.rounds)
-            rows.append(row if row.peer and row.peer_time < published else row._replace(peer=AUTHORS, peer_time=published))
+            rows.append(
+                row if row.peer and row.peer_time < published else row._replace(peer=AUTHORS, peer_time=published)
+            )
         yield from [*rows, _mean(f"`{kind.__name__}`", rows, 4)]
         yield Row(f"{rows[1].name}: MB", {"torch": rows[1].megabytes}, PUBLISHED_MEGABYTES[kind] / 2)
     torch.backends.cuda.matmul.allow_tf32 = False

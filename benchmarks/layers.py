@@ -1,7 +1,7 @@
 """The torch layers and the RBM, beside the modules that they stand in for."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -38,9 +38,14 @@ def _in_pieces(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 
 def dense_layer(
-    kind: str, shape: Shape, interfaces: Sequence[Torch], dtype: str = "float32", backward: bool = False, gain: float = 1
+    kind: str,
+    shape: Shape,
+    interfaces: Sequence[Torch],
+    dtype: str = "float32",
+    backward: bool = False,
+    gain: float = 1,
 ) -> Case:
-    """A `parallelize`d "GRU", "LSTM" or "RNN", with as many input features as units. A large `gain` makes it chaotic."""
+    """A `parallelize`d "GRU", "LSTM" or "RNN", with as many inputs as units. A `gain` scales its recurrence."""
     torch.manual_seed(0)
     plain, where = Torch(interfaces[0].device), {"device": interfaces[0].device, "dtype": getattr(torch, dtype)}
     theirs, x = getattr(torch.nn, kind)(shape[2], shape[2], batch_first=True, **where), torch.randn(shape, **where)
@@ -107,7 +112,7 @@ def _shifted_letters(rows: int) -> np.ndarray:
 
 
 def rbm(batch: int, interfaces: Sequence[Any], dtype: str = "float32") -> Case:
-    """An epoch of PCD-1 on 5,120 images, 784 × 256. Each model must score as well as the peer, by the peer's estimate."""
+    """An epoch of PCD-1 on 5,120 images, 784 × 256. Each model must score about as well as the peer."""
     data = _shifted_letters(5120).astype(dtype)
     settings = {"batch_size": batch, "n_iter": 1, "learning_rate": 0.02, "random_state": 0}
 

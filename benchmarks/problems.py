@@ -1,7 +1,7 @@
 """Work to time: our function, its arguments, and what a user would have written instead.
 
-A shape is (batch, length, width). The peers are in JAX, whose compiled loop is the fastest that a user can write for any
-cell, with JAX's own activations.
+A shape is (batch, length, width). The peers are in JAX, whose compiled loop is the fastest that a user can write for
+any cell, with JAX's own activations.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

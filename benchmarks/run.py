@@ -29,7 +29,9 @@ def settings(arguments=None):
     """What a group is given."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="group", help=", ".join(GROUPS))
-    parser.add_argument("-k", dest="pattern", default="", help="only the rows whose names match this regular expression")
+    parser.add_argument(
+        "-k", dest="pattern", default="", help="only the rows whose names match this regular expression"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if interfaces.has_gpu() else "cpu")
     parser.add_argument("--skip", action="append", default=[], metavar="INTERFACE", help="such as `compiled`")
     parser.add_argument("--seed", type=int, default=0, help="of the cells, shapes and data")

@@ -39,12 +39,13 @@ def _linearizing(cell: str, rng: np.random.Generator) -> Problem:
 
     def peer(h0: Any, xs: Any, p: Any, states: Any) -> Any:
         """Told the structure: one tangent for each number in a channel."""
-        before = jax.tree.map(lambda h, s: jnp.concat([h[:, None], s[:, :-1]], 1), h0, states)
+        before = jax.tree.map(lambda h, s: jnp.concat([h[:, None], s[:, :-1]], axis=1), h0, states)
         if cell == "gru":
             return jax.vmap(jax.vmap(jax.jacfwd(lambda h, x: step(h, x, p))))(before, xs)
-        ones, tangent = jnp.ones(shape, p["a_z" if cell == "para_gru" else "a_f"].dtype), jax.linearize(
-            lambda h: step(h, xs, p), before
-        )[1]
+        ones, tangent = (
+            jnp.ones(shape, p["a_z" if cell == "para_gru" else "a_f"].dtype),
+            jax.linearize(lambda h: step(h, xs, p), before)[1],
+        )
         if cell == "para_gru":
             return tangent(ones)
         return jnp.stack([jnp.stack(tangent(seed), -1) for seed in [(ones, 0 * ones), (0 * ones, ones)]], -1)
@@ -64,7 +65,9 @@ def methods(run: Any) -> Iterator[Case]:
         shape = (2, 512, 24) if cell == "gru" and method in ("newton", "quasi", "elk") else shape
         problem = recurrence(f"`{method}`, `{cell}` {shape}", *built_in(cell, shape, run.rng()), method=method)
         for dtype, backward in product(DTYPES, (False, True)):
-            yield from cases(problem._replace(loop=None), run.interfaces, dtype, backward, 1 if method == "auto" else None)
+            yield from cases(
+                problem._replace(loop=None), run.interfaces, dtype, backward, 1 if method == "auto" else None
+            )
 
 
 def layers(run: Any) -> Iterator[Case]:

@@ -95,7 +95,9 @@ def overheads(run: Any) -> Iterator[Case | Row]:
 
     def timed(code: str, setup: str = "import numpy as np", repeats: int = 1) -> dict[str, float]:
         script = f"import os, time; {setup}; start = time.perf_counter(); {code}; print(time.perf_counter() - start)"
-        return {"NumPy": min(1e3 * float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(repeats))}
+        return {
+            "NumPy": min(1e3 * float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(repeats))
+        }
 
     yield Row("`import pararnn_xp`, after NumPy", timed("import pararnn_xp", repeats=5), 100)
     with tempfile.TemporaryDirectory() as folder:

@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from ._arrays import Array, broadcast_shapes, device_of, dtype_name, is_array, is_number, library_name, namespace
+from ._arrays import Array, broadcast_shapes, cast, device_of, dtype_name, is_array, is_number, library_name, namespace
+from ._backend.base import Backend
 from ._backend.registry import select
 from ._errors import InputError
-from ._graph.dtypes import FLOATS, widened
+from ._graph.dtypes import widened
 from ._problem import Cell
 from ._solve import solve
 
@@ -34,20 +35,57 @@ def _times(a: Array, h: Array, k: int) -> Array:
     return xp.reshape(blocks @ columns, h.shape)
 
 
+class _Pairs(NamedTuple):
+    """A complex array as it lies in memory: real numbers, (..., 2W). Kernels read and write it there."""
+
+    array: Array
+
+
+def _parts(value: Any) -> list[Any]:
+    """The real part and, if there is one, the imaginary part."""
+    if isinstance(value, _Pairs):
+        return [value.array[..., 0::2], value.array[..., 1::2]]
+    return value if isinstance(value, list) else [value]
+
+
 @Cell
-def _step(h: list[Array], x: dict[str, list[Array]], p: dict[str, Any]) -> list[Array]:
-    """Each value is a list of its real part and, if it has one, its imaginary part."""
-    (a, *a_imag), b, k = x.get("a") or p["a"], x["b"], int(p["block"])
-    product = [_times(a, part, k) for part in h]
+def _step(h: Any, x: dict[str, Any], p: dict[str, Any]) -> Any:
+    (a, *a_imag), b, parts, k = _parts(x["a"] if "a" in x else p["a"]), _parts(x["b"]), _parts(h), int(p["block"])
+    product = [_times(a, part, k) for part in parts]
     if a_imag:
-        product = [product[0] - _times(a_imag[0], h[1], k), product[1] + _times(a_imag[0], h[0], k)]
-    return [part + b[at] if at < len(b) else part for at, part in enumerate(product)]
+        product = [product[0] - _times(a_imag[0], parts[1], k), product[1] + _times(a_imag[0], parts[0], k)]
+    following = [part + b[at] if at < len(b) else part for at, part in enumerate(product)]
+    if not isinstance(h, _Pairs):
+        return following[0]
+    xp = namespace(h.array)
+    return _Pairs(_merged(xp, xp.stack(xp.broadcast_arrays(*following), axis=-1)))
 
 
-def _parts(xp: Any, value: Any) -> list[Any]:
-    if isinstance(value, complex):
-        return [value.real, value.imag]
-    return [xp.real(value), xp.imag(value)] if is_array(value) and "complex" in dtype_name(value.dtype) else [value]
+def _merged(xp: Any, pairs: Array) -> Array:
+    return xp.reshape(pairs, (*pairs.shape[:-2], 2 * pairs.shape[-2])) if pairs.ndim > 1 else pairs
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, complex) or (is_array(value) and "complex" in dtype_name(value.dtype))
+
+
+def _real(home: type[Backend], xp: Any, value: Any) -> Any:
+    """A value as the step takes it."""
+    if not _is_complex(value):
+        return value
+    return _Pairs(_merged(xp, home.as_pairs(xp, value))) if is_array(value) else [value.real, value.imag]
+
+
+def _first_state(xp: Any, a: Any, b: Array, h0: Any, width: int) -> Array:
+    """In the type of the result, and at least as wide as `a` and `b`."""
+    names = {widened(dtype_name(value.dtype)) for value in filter(is_array, [a, b, h0])}
+    inexact = names & {"float32", "float64", "complex64", "complex128"} or {dtype_name(xp.asarray(0.0).dtype)}
+    double = not inexact.isdisjoint({"float64", "complex128"})
+    name = (("float32", "float64"), ("complex64", "complex128"))[any(map(_is_complex, (a, b, h0)))][double]
+    if h0 is None:
+        return xp.zeros((width,), dtype=getattr(xp, name), device=device_of(b))
+    h0 = cast(xp, h0, name)
+    return xp.broadcast_to(h0, (*h0.shape[:-1], width)) if h0.shape[-1:] in ((), (1,)) else h0
 
 
 def _flattened(xp: Any, a: Any, b: Array) -> tuple[Any, int]:
@@ -94,30 +132,22 @@ def _recur(a: Any, b: Array, h0: Array | None, reverse: bool, backend: str | Non
     if b.shape[-2] != shape[-2]:
         b = xp.broadcast_to(b, (*b.shape[:-2], shape[-2], b.shape[-1]))
 
-    timed = len(a_shape) > 1 and a_shape[-2] == shape[-2]
-    a_parts, b_parts = _parts(xp, a if timed or len(a_shape) < 2 else a[..., 0, :]), _parts(xp, b)
-    state = [] if h0 is None else _parts(xp, h0)
-    names = [widened(dtype_name(parts[0].dtype)) for parts in (a_parts, b_parts, state) if parts and is_array(parts[0])]
-    names = [name for name in names if name in FLOATS]
-    dtype = (xp.float64 if "float64" in names else xp.float32) if names else xp.asarray(0.0).dtype
-    state = [part if part.dtype == dtype else xp.astype(part, dtype) for part in state]
-    state = [
-        xp.broadcast_to(part, (*part.shape[:-1], shape[-1])) if part.shape[-1:] in ((), (1,)) else part
-        for part in state
-    ]
-    if state and state[0].shape[-1] != shape[-1] and (k > 1 or shape[-1] != 1):
-        raise InputError(f"h0 has width {state[0].shape[-1]}, but a and b have width {shape[-1]}.")
-    while len(state) < max(len(a_parts), len(b_parts)):
-        state.append(xp.zeros(state[0].shape[-1:] if state else shape[-1:], dtype=dtype, device=device_of(b)))
+    h0 = _first_state(xp, a, b, h0, shape[-1])
+    if h0.shape[-1] != shape[-1] and (k > 1 or shape[-1] != 1):
+        raise InputError(f"h0 has width {h0.shape[-1]}, but a and b have width {shape[-1]}.")
 
-    inputs = {"a": a_parts, "b": b_parts} if timed else {"b": b_parts}
-    params = (
-        {"block": str(k)} if timed else {"block": str(k), "a": a_parts}
-    )  # As text, the size is part of the signature.
-    kind = select(library_name(xp), backend)[1]
+    _, kind, home = select(library_name(xp), backend)
+    inputs, params = {"b": _real(home, xp, b)}, {"block": str(k)}  # As text, the size is part of the signature.
+    if len(a_shape) > 1 and a_shape[-2] == shape[-2]:
+        inputs["a"] = _real(home, xp, a)
+    else:
+        params["a"] = _real(home, xp, a if len(a_shape) < 2 else a[..., 0, :])
     method = kind.scan_method() if parallel else "sequential"
-    states = solve(_step, state, inputs, params, method=method, backend=backend, reverse=reverse).states
-    return states[0] if len(states) == 1 else select(library_name(xp), None)[2].complex(xp, *states)
+    states = solve(_step, _real(home, xp, h0), inputs, params, method=method, backend=backend, reverse=reverse).states
+    if not isinstance(states, _Pairs):
+        return states
+    pairs = cast(xp, states.array, widened(dtype_name(states.array.dtype)))
+    return home.as_complex(xp, xp.reshape(pairs, (*pairs.shape[:-1], pairs.shape[-1] // 2, 2)))
 
 
 def forward_substitution(

@@ -12,9 +12,8 @@ from ._backend.base import Job
 from ._errors import InputError, LimitError
 from ._linear import BlockDiagonal, Dense
 from ._methods.dispatch import check_jacobians
-from ._methods.iterate import lagged
-from ._methods.options import Newton
-from ._methods.programs import jacobians, stepping
+from ._methods.options import Newton, Sequential
+from ._methods.programs import linearizing
 from ._plan.program import Program, pack, unpack
 from ._problem import Problem
 
@@ -83,19 +82,12 @@ def linearize(
     )
     problem = Problem(step, (h0, xs, params, None, None, states), backend, False, steps, last_group="states")
     solver, program, batch, steps = problem.backend, problem.plan.program, problem.batch, problem.steps
-    job, xp = Job(program, Newton(), batch, steps), solver.xp
+    job = Job(program, Newton(), batch, steps)
     if obstacle := solver.obstacle(job):
         raise obstacle
     check_jacobians(job, steps, "linearize", "Linearise a shorter stretch at a time.")
-
-    def packed(parts: list[Array], *steps: int) -> Array:
-        return pack(xp, program, [xp.broadcast_to(part, (*batch, *steps, part.shape[-1])) for part in parts])
-
-    operands, parts = problem.plan.operands(solver, problem.leaves), len(program.state)
-    after = packed(problem.trajectory(), steps)
-    at = [lagged(xp, after, packed(operands[:parts]), 1), *operands[parts:]]
-    (blocks,), (stepped,) = (solver.map(each(program), batch, steps, at) for each in (jacobians, stepping))
-    residuals = pack(xp, program, unpack(xp, program, after - stepped), "interleaved")
-    blocks = xp.reshape(blocks, (*batch, steps, program.channels, program.slots, program.slots))
+    operands = [*problem.plan.operands(solver, problem.leaves), *problem.trajectory() * 2]
+    blocks, residuals, _ = solver.run(Job(linearizing(program), Sequential(), batch, steps), operands)
+    blocks = solver.xp.reshape(blocks, (*batch, steps, program.channels, program.slots, program.slots))
     restore = problem.arguments.restore
     return Linearization(restore(blocks), restore(residuals), program, problem.arguments.structures[STATE])

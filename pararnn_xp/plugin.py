@@ -19,6 +19,9 @@ from ._methods.options import Method, as_method
 from ._methods.programs import iteration_programs, rule, slack, with_jacobian
 from ._methods.scan import chunked_scan
 from ._methods.spans import Chunks, Span
+from ._methods.status import LOOP_STATUS
+from ._plan.affine import is_affine
+from ._plan.derivatives import with_results
 from ._plan.plan import plan_trace
 from ._plan.program import Port, Program, derived
 from ._plan.stages import Matrix, Product, Run, Stage, Staged, Units, has_kernel, stage
@@ -27,6 +30,7 @@ from ._plan.unroll import Unrolled, can_unroll, unroll
 __all__ = [
     "FLOATS",
     "ITEMSIZE",
+    "LOOP_STATUS",
     "PROGRESS",
     "SHOOTING_SLACK",
     "Access",
@@ -74,6 +78,7 @@ __all__ = [
     "encode",
     "expand",
     "has_kernel",
+    "is_affine",
     "iteration_programs",
     "jvp",
     "kernels_for",
@@ -90,4 +95,5 @@ __all__ = [
     "vjp",
     "vmap",
     "with_jacobian",
+    "with_results",
 ]

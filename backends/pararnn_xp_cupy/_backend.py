@@ -77,12 +77,6 @@ class CupyBackend(KernelBackend):
     def to_numpy(cls, array: Array) -> np.ndarray:
         return array.get()
 
-    @classmethod
-    def complex(cls, xp: Any, real: Array, imag: Array) -> Array:
-        joined = real.astype(np.promote_types(real.dtype, np.complex64))
-        joined.imag = imag
-        return joined
-
     def sampler(self, seed: int) -> Callable[[Shape, str], Array]:
         with self.gpu.current():
             return cupy.random.default_rng(seed).random

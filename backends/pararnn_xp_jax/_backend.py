@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import pararnn_xp as px
-from pararnn_xp.plugin import Array, Backend, Capabilities, Implicit, Job, Shape, dtype_name, kernels_for
+from pararnn_xp.plugin import Array, Backend, Capabilities, Implicit, Job, Shape, dtype_name
 
+from ._callback import is_left_to_xla, kernel_call, planner
 from ._primitive import Binding
 from ._shard import typed_like
 
@@ -94,9 +95,8 @@ class JaxBackend(Binding):
         return isinstance(array, jax.core.Tracer)
 
     @classmethod
-    def complex(cls, xp: Any, real: Array, imag: Array) -> Array:
-        dtype = jnp.promote_types(real.dtype, jnp.float32)
-        return jax.lax.complex(real.astype(dtype), imag.astype(dtype))
+    def as_complex(cls, xp: Any, pairs: Array) -> Array:
+        return jax.lax.complex(pairs[..., 0], pairs[..., 1])
 
     def on_host(self, array: Array) -> bool:
         return not isinstance(array, jax.core.Tracer) and all(device.platform == "cpu" for device in array.devices())
@@ -131,9 +131,11 @@ class JaxBackend(Binding):
         return _solve_implicitly(Implicit(self, resolved, operands, guess))
 
     def runner(self, job: Job) -> Backend:
-        backend = kernels_for({"gpu": "cuda"}.get(self.platform, self.platform))
-        if backend and not job.program.graph.opaque:
-            with backend.borrow(0, 0) as kernels:
-                if kernels.has_kernels(job):
-                    return kernels
-        return self
+        platform = {"gpu": "cuda"}.get(self.platform, self.platform)
+        on_kernels = not job.program.graph.opaque and kernel_call(job, platform)
+        return (on_kernels and planner(platform)) or self
+
+    def describe(self, job: Job) -> tuple[str | None, str]:
+        if is_left_to_xla(job._replace(method=px.Auto()), self.platform):
+            return None, "there is so little to do that XLA's own loop runs it"
+        return super().describe(job)

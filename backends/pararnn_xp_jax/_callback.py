@@ -2,24 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from pararnn_xp.plugin import Array, Buffer, Job, KernelBackend, Program, Span, contiguous, dtype_name, kernels_for
+from pararnn_xp import Auto
+from pararnn_xp.plugin import Array, Buffer, Form, Job, KernelBackend, Program, Shape, Span, contiguous, kernels_for
 
 Call = Callable[..., list[Array]]
+CALLBACK_WORK = 50_000  # Operations on single numbers.
 _TARGETS = {"cpu": "xla_buffer_python_cpu_callback", "cuda": "xla_buffer_python_gpu_callback"}
 
 
-def _pointer(buffer: Any, platform: str) -> int:
-    return np.asarray(buffer).ctypes.data if platform == "cpu" else buffer.__cuda_array_interface__["data"][0]
+@lru_cache(maxsize=4096)
+def _form(shape: Shape, dtype: Any) -> Form:
+    return contiguous(shape, np.dtype(dtype).name)
 
 
-def _buffers(arrays: Sequence[Any], platform: str) -> list[Buffer]:
-    return [Buffer(_pointer(x, platform), contiguous(x.shape, dtype_name(np.dtype(x.dtype)))) for x in arrays]
+def _buffers(kernels: KernelBackend, arrays: Sequence[Any], platform: str) -> list[Buffer]:
+    if platform == "cpu":
+        return [Buffer(kernels.pointer(x), _form(x.shape, x.dtype)) for x in map(np.asarray, arrays)]
+    return [Buffer(x.__cuda_array_interface__["data"][0], _form(tuple(x.shape), x.dtype)) for x in arrays]
 
 
 def _borrowed(platform: str, context: Any, result: Any) -> Any:
@@ -38,16 +44,23 @@ def planner(platform: str | None) -> KernelBackend | None:
 
 
 def _fill(job: Job, platform: str, context: Any, results: Sequence[Any], *arrays: Any) -> None:
-    buffers, operands = _buffers(arrays, platform), len(job.program.operands)
     with _borrowed(platform, context, results[0]) as kernels:
-        kernels.fill(job, buffers[:operands], buffers[operands:], [_pointer(x, platform) for x in results])
+        buffers, operands = _buffers(kernels, arrays, platform), len(job.program.operands)
+        filled = [result.pointer for result in _buffers(kernels, results, platform)]
+        kernels.fill(job, buffers[:operands], buffers[operands:], filled)
+
+
+def is_left_to_xla(job: Job, platform: str) -> bool:
+    """Whether `auto` has so little to do that XLA's own code finishes before a callback could start."""
+    work = prod(job.batch) * job.steps * job.program.channels * sum(node.size for node in job.program.graph.nodes)
+    return isinstance(job.method, Auto) and (job.steps == 1 or (platform == "cpu" and work < CALLBACK_WORK))
 
 
 @lru_cache(maxsize=1024)
 def _planned(job: Job, platform: str) -> tuple[Job, list[jax.ShapeDtypeStruct]] | None:
     """The resolved job and what it fills. Scratch memory is a result, so that XLA owns it."""
     kernels = planner(platform)
-    if kernels is None or not kernels.has_kernels(job):
+    if kernels is None or is_left_to_xla(job, platform) or not kernels.has_kernels(job):
         return None
     return kernels.resolve(job), [jax.ShapeDtypeStruct(*each) for each in kernels.filled_types(job)]
 
@@ -91,7 +104,7 @@ def sweep_call(
 
     def launch(context: Any, filled: list[Any], *arrays: Any) -> None:
         with _borrowed(platform, context, filled[0]) as kernels:
-            kernels.launch(program, span, _buffers([*arrays[:count], *filled], platform))
+            kernels.launch(program, span, _buffers(kernels, [*arrays[:count], *filled], platform))
 
     count, updated = len(operands), [at for at, each in enumerate(results) if not isinstance(each, tuple)]
     types = [jax.ShapeDtypeStruct(*each) if isinstance(each, tuple) else each for each in results]

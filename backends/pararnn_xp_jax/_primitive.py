@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
-from pararnn_xp.plugin import Array, Job, Method, Shape, jvp, result_types, stored_states, vjp, vmap
+from pararnn_xp.plugin import Array, Job, Method, Shape, jvp, result_types, stored_states, vjp, vmap, with_results
 
 from ._batch import across_explicit_axes, can_split, is_explicit, needs_devices, split_by_compiler, whole_sequences
 from ._callback import kernel_call, later_calls
@@ -137,6 +137,18 @@ def _batch(
     return Binding.along(axis).bind(job, moved), [*[0] * len(job.program.results), None]
 
 
+def _prune(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
+    """Under `jit`, states that nothing reads are not stored. An unfinished iterate is emitted with all its parts."""
+    job = equation.params["job"]
+    if not any(used):
+        return [False] * len(equation.invars), None
+    kept = tuple(at for at, port in enumerate(job.program.results) if used[at] or port.role == "state")
+    if len(kept) < len(job.program.results) and getattr(job.method, "finish", True):
+        params = equation.params | {"job": job._replace(program=with_results(job.program, kept))}
+        equation = equation.replace(outvars=[equation.outvars[at] for at in (*kept, -1)], params=params)
+    return [True] * len(equation.invars), equation
+
+
 @partial(jax.jit, static_argnames=("job", "axis"))
 def _compiled(*arrays: Array, job: Job, axis: Axis) -> list[Array]:
     return solve_p.bind(*arrays, job=job, axis=axis)
@@ -152,6 +164,7 @@ solve_p.def_abstract_eval(_result_types)
 needs_devices(solve_p)
 ad.primitive_jvps[solve_p] = _jvp
 ad.primitive_transposes[solve_p] = _transpose
+partial_eval.dce_rules[solve_p] = _prune
 batching.primitive_batchers[solve_p] = _batch
 for _platform in (None, "cpu", "cuda"):
     mlir.register_lowering(solve_p, partial(_lower, platform=_platform), _platform)

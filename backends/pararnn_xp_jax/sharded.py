@@ -9,7 +9,7 @@ from jax import lax
 
 import pararnn_xp as px
 from pararnn_xp.distributed import Stretch
-from pararnn_xp.plugin import Method
+from pararnn_xp.plugin import LOOP_STATUS, Method
 
 from ._primitive import Binding
 from ._shard import Shard
@@ -51,5 +51,5 @@ def solve(
         results[:parts] = [lax.psum(part, axis).astype(part.dtype) for part in results[:parts]]
     else:
         results[:parts] = map(jnp.broadcast_to, operands[:parts], [part.shape for part in results[:parts]])
-        results[-1] = jnp.array([0, 0, 1, 0], jnp.float32)
+        results[-1] = jnp.array(LOOP_STATUS, jnp.float32)
     return stretch.solution(results)

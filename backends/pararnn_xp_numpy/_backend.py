@@ -12,6 +12,7 @@ import numpy as np
 from pararnn_xp import Sequential, Shooting
 from pararnn_xp.plugin import (
     ITEMSIZE,
+    LOOP_STATUS,
     Array,
     Buffer,
     Capabilities,
@@ -25,10 +26,12 @@ from pararnn_xp.plugin import (
     Span,
     can_unroll,
     has_kernel,
+    is_affine,
     iteration_programs,
     stage,
 )
 
+from ._costs import chunks_time, dense_cycles, loop_time, narrow_width
 from ._dense_kernel import dense_kernel, tile
 from ._dense_launch import dense_launcher
 from ._jit import host
@@ -38,13 +41,11 @@ from ._target import LANES
 from ._threads import thread_count
 
 MAX_SHOOTING_SLOTS = 4  # A chunk's Jacobian costs the cube of this.
-MIN_SHOOTING_STEPS = 16_384  # The loop finishes fewer steps in the time that shooting spends in Python.
-SLOW = frozenset("cos divide exp expm1 log log1p logaddexp normal_cdf pow sigmoid sin sqrt tan tanh".split())
-MIN_DENSE_CHUNK = 1024
-MIN_SPEEDUP = 8  # Over the loop, of one pass. Shooting then gains on a few passes, and loses little on a stall.
+SHOOTING_CYCLES = 1e6  # That it spends in Python.
+MIN_DENSE_CHUNK, MIN_DENSE_CYCLES = 512, 1e7
 # `array.ctypes.data` takes a microsecond. In NumPy's ABI the address comes right after the object's header.
 _DATA, _word_at = object.__basicsize__, ctypes.c_ssize_t.from_address
-_LOOP_STATUS = np.array([0, 0, 1, 0], np.float32).tobytes()
+_LOOP_STATUS = np.array(LOOP_STATUS, np.float32).tobytes()
 
 
 class NumpyBackend(KernelBackend):
@@ -63,12 +64,6 @@ class NumpyBackend(KernelBackend):
     @classmethod
     def to_numpy(cls, array: Array) -> np.ndarray:
         return array
-
-    @classmethod
-    def complex(cls, xp: Any, real: Array, imag: Array) -> Array:
-        joined = np.empty(real.shape, np.promote_types(real.dtype, np.complex64))
-        joined.real, joined.imag = real, imag
-        return joined
 
     def pointer(self, array: Array) -> int:
         return _word_at(id(array) + _DATA).value
@@ -114,12 +109,12 @@ class NumpyBackend(KernelBackend):
     def lanes_wanted(self) -> int:
         return 2 * LANES * thread_count()
 
-    def _could_shoot(self, program: Program, sequences: int) -> bool:
-        # With no slow operation on the state, the loop takes a few nanoseconds a step, which leaves less to gain.
-        graph = program.graph
-        waits = any(graph.nodes[index].op in SLOW for index in graph.dependents(graph.with_role("state")))
-        speedup = MIN_SPEEDUP * (1 if waits else 4 * program.slots)
-        return program.slots <= MAX_SHOOTING_SLOTS and 2 * speedup * sequences * program.channels <= self.lanes_wanted()
+    def _tracking(self, program: Program) -> Program | None:
+        """What shooting would sweep, if that could ever beat the loop."""
+        if program.slots > MAX_SHOOTING_SLOTS or 2 * program.channels > self.lanes_wanted():
+            return None
+        tracking = iteration_programs(program, Shooting())[0]
+        return tracking if can_unroll(tracking) else None
 
     def _dense_lanes(self) -> int:
         return tile()[0] * thread_count()
@@ -127,21 +122,22 @@ class NumpyBackend(KernelBackend):
     def choose(self, job: Job) -> Method:
         if not has_kernel(job.program):
             return super().choose(job)
-        if stage(job.program):
+        if staged := stage(job.program):
             chunks = self._dense_lanes() // prod(job.batch)
-            pays = (
-                chunks >= 4
-                and job.steps >= MIN_DENSE_CHUNK * chunks
-                and self.has_kernels(job._replace(method=Shooting()))
-            )
-            return Shooting(patience=1, max_iters=3) if pays else Sequential()
-        if job.steps < MIN_SHOOTING_STEPS or not self._could_shoot(job.program, prod(job.batch)):
+            long = job.steps >= MIN_DENSE_CHUNK * chunks and job.steps * dense_cycles(staged) > MIN_DENSE_CYCLES
+            pays = chunks >= 4 and long and self.has_kernels(job._replace(method=Shooting()))
+            return Shooting(patience=1, max_iters=3, trial=True) if pays else Sequential()
+        loop = job.steps * loop_time(job.program, prod(job.batch))
+        if loop < SHOOTING_CYCLES or not (tracking := self._tracking(job.program)):
             return Sequential()
-        return (
-            Shooting(patience=1, max_iters=8)
-            if can_unroll(iteration_programs(job.program, Shooting())[0])
-            else Sequential()
-        )
+        chunk = self.chunk(job)
+        one_pass = chunk * chunks_time(tracking, prod(job.batch) * (job.steps // chunk))
+        if is_affine(job.program):  # The second pass is the last, and is short if the cell forgets.
+            return Shooting(patience=1, max_iters=4) if loop > 1.5 * (SHOOTING_CYCLES + one_pass) else Sequential()
+        if loop > 2.2 * SHOOTING_CYCLES + 5 * one_pass:  # A stall would cost little.
+            return Shooting(patience=1, max_iters=8)
+        pays = loop > 2 * SHOOTING_CYCLES + 1.3 * one_pass
+        return Shooting(patience=1, max_iters=3, trial=True) if pays else Sequential()
 
     def chunk(self, job: Job) -> int:
         if not has_kernel(job.program):
@@ -154,13 +150,16 @@ class NumpyBackend(KernelBackend):
         return size if size < 32 * LANES else size - (size + LANES) % (2 * LANES)
 
     def compile_ahead(self, program: Program, forms: Sequence[Form]) -> None:
+        if not stage(program):
+            for lanes in {LANES, narrow_width(program)}:
+                kernel_for(program, tuple(form.dtype for form in forms), lanes)
         if stage(program):
             twin = self.iteration_programs(program, Shooting())[0]
             if stage(twin):
                 dense_kernel(
                     twin, (*(port.dtype for port in twin.state), *(form.dtype for form in forms[len(program.state) :]))
                 )
-        elif self._could_shoot(program, 1) and can_unroll(iteration_programs(program, Shooting())[0]):
+        elif self._tracking(program):
             tracking, *between = iteration_programs(program, Shooting())
             kernel_for(tracking, (tracking.state[0].dtype, *(form.dtype for form in forms[len(program.state) :])))
             for each in between:  # Their params are Python floats.

@@ -12,12 +12,13 @@ from typing import Any
 from pararnn_xp.plugin import ITEMSIZE, Matrix, Product, Program, Run, Stage, Staged, Units, expand, render, stage
 
 from . import _jit
+from ._ir import constants, loop, splat
 from ._target import LANES, TARGET, element, mangled, module, vector
 
 FIELDS = 4
 AHEAD = 4  # Steps.
 _MASK, _WORDS = vector("bool"), vector("int64")
-_IOTA = f"<{', '.join(f'i64 {lane}' for lane in range(LANES))}>"
+_IOTA = constants("i64", range(LANES))
 
 
 @cache
@@ -30,27 +31,19 @@ def padded(count: int) -> int:
     return -(-count // LANES) * LANES
 
 
-def _splat(out: str, kind: str, scalar: str, value: str) -> str:
-    return (
-        f"{out}.e = insertelement {kind} poison, {scalar} {value}, i64 0\n"
-        f"{out} = shufflevector {kind} {out}.e, {kind} poison, <{LANES} x i32> zeroinitializer\n"
-    )
-
-
-def _loop(name: str, count: Any, body: str, step: int = 1) -> str:
-    """Runs at least once, with the index `%{name}`."""
-    return (
-        f"br label %{name}.before\n{name}.before:\nbr label %{name}.body\n{name}.body:\n"
-        f"%{name} = phi i64 [0, %{name}.before], [%{name}.next, %{name}.latch]\n{body}\n"
-        f"br label %{name}.latch\n{name}.latch:\n%{name}.next = add i64 %{name}, {step}\n"
-        f"%{name}.more = icmp ult i64 %{name}.next, {count}\n"
-        f"br i1 %{name}.more, label %{name}.body, label %{name}.after\n{name}.after:\n"
-    )
-
-
 def _fetch(dtype: str) -> str:
     """Loads a vector with any stride. A constant stride leaves only its own branch."""
     kind, scalar = vector(dtype), element(dtype)
+
+    def lane(at: int) -> str:
+        """Several times as fast as the processor's own gather. Spare lanes repeat the last."""
+        return (
+            f"%x{at} = load {scalar}, ptr %p{at}, align 1\n"
+            f"%c{at + 1} = insertelement {kind} %c{at}, {scalar} %x{at}, i64 {at}\n"
+            f"%more{at} = icmp ugt i64 %count, {at + 1}\n%by{at} = select i1 %more{at}, i64 %stride, i64 0\n"
+            f"%p{at + 1} = getelementptr i8, ptr %p{at}, i64 %by{at}\n"
+        )
+
     return f"""
 define internal {kind} @fetch.{dtype}(ptr %at, i64 %stride, {_MASK} %mask) alwaysinline #0 {{
 switch i64 %stride, label %apart [i64 {ITEMSIZE[dtype]}, label %together i64 0, label %same]
@@ -59,17 +52,18 @@ together:
 ret {kind} %a
 same:
 %one = load {scalar}, ptr %at, align 1
-{_splat("%b", kind, scalar, "%one")}ret {kind} %b
+{splat("%b", LANES, scalar, "%one")}ret {kind} %b
 apart:
 %c = call {kind} @gather.{dtype}(ptr %at, i64 %stride, {_MASK} %mask)
 ret {kind} %c
 }}
 define internal {kind} @gather.{dtype}(ptr %at, i64 %stride, {_MASK} %mask) noinline #0 {{
-{_splat("%strides", _WORDS, "i64", "%stride")}%offsets = mul {_WORDS} %strides, {_IOTA}
-%each = getelementptr i8, ptr %at, {_WORDS} %offsets
-%c = call {kind} @llvm.masked.gather.{mangled(dtype)}.v{LANES}p0(
-  <{LANES} x ptr> %each, i32 1, {_MASK} %mask, {kind} zeroinitializer)
-ret {kind} %c
+%flags = bitcast {_MASK} %mask to i{LANES}
+%set = call i{LANES} @llvm.ctpop.i{LANES}(i{LANES} %flags)
+%count = zext i{LANES} %set to i64
+%p0 = getelementptr i8, ptr %at, i64 0
+%c0 = bitcast {kind} zeroinitializer to {kind}
+{"".join(map(lane, range(LANES)))}ret {kind} %c{LANES}
 }}"""
 
 
@@ -94,11 +88,11 @@ def _multiply(name: str, staged: Staged, matrix: Matrix, lanes: int) -> str:
             x = f"%x{r}.{k}"
             body += f"{x}.p = getelementptr [{staged.scratch} x {scalar}], ptr %x, i64 {r}, i64 %{k}\n"
             body += f"{x}.s = load {scalar}, ptr {x}.p\n"
-            body += _splat(x, kind, scalar, f"{x}.s")
+            body += splat(x, LANES, scalar, f"{x}.s")
             for j in (j for lane, j in sums if lane == r):
                 args = f"{kind} {x}, {kind} %w{j}, {kind} %s{r}.{j}"
                 body += f"%n{r}.{j} = call {kind} @llvm.fmuladd.{mangled(staged.dtype)}({args})\n"
-        text += _loop(k, matrix.rows, body)
+        text += loop(k, matrix.rows, body)
         for r, j in sums:
             text += f"%y{r}.{j} = getelementptr [{staged.scratch} x {scalar}], ptr %y, i64 {r}, i64 {j * LANES}\n"
             text += f"store {kind} %n{r}.{j}, ptr %y{r}.{j}, align 1\n"
@@ -150,7 +144,7 @@ class _Writer:
         body = ""
         if units.size % LANES:
             mask = f"%{n}mask"
-            body = f"%{n}left = sub i64 {units.size}, %{n}i\n" + _splat(f"%{n}lefts", _WORDS, "i64", f"%{n}left")
+            body = f"%{n}left = sub i64 {units.size}, %{n}i\n" + splat(f"%{n}lefts", LANES, "i64", f"%{n}left")
             body += f"{mask} = icmp ult {_WORDS} {_IOTA}, %{n}lefts\n"
         for index, run in zip(graph.inputs, units.loads, strict=True):
             value, dtype = f"%{n}v{index}", graph.nodes[index].dtype
@@ -169,7 +163,7 @@ class _Writer:
             body += self._place(f"%{n}o{at}", run, n, dtype)
             args = f"{vector(dtype)} %{n}v{index}, ptr %{n}o{at}, i32 1, {_MASK} {mask}"
             body += f"call void @llvm.masked.store.{mangled(dtype)}.p0({args})\n"
-        return _loop(f"{n}r", "%lanes", _loop(f"{n}i", units.size, body, LANES))
+        return loop(f"{n}r", "%lanes", loop(f"{n}i", units.size, body, LANES))
 
     def product(self, product: Product, n: str) -> str:
         places = {
@@ -213,12 +207,12 @@ call void @begin({args}, i64 0)
 %any = icmp ne i64 %steps, 0
 br i1 %any, label %run, label %done
 run:
-{_loop("t", "%steps", f"call void @step({args}, i64 %t)")}br label %done
+{loop("t", "%steps", f"call void @step({args}, i64 %t)")}br label %done
 done:
 call void @end({args}, i64 0)"""
         entry = "define void @sweep(ptr %table, ptr %scratch, ptr %weights, i64 %count, i64 %steps) #0 {\n"
         return module(
-            f"{text}{entry}{_loop('first', '%count', body, tile()[0])}ret void\n}}\n{''.join(self.helpers.values())}"
+            f"{text}{entry}{loop('first', '%count', body, tile()[0])}ret void\n}}\n{''.join(self.helpers.values())}"
         )
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from pararnn_xp.plugin import ITEMSIZE, Form, Launcher, Matrix, Program, Span, address, edge_of, stage
 
+from ._costs import dense_cycles
 from ._dense_kernel import FIELDS, dense_kernel, padded, tile
-from ._target import LANES
 from ._threads import share, threads_for
 
 
@@ -47,7 +47,7 @@ def dense_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Lau
         table[:, at, 3] = np.where(index[:, 0] == chunk, step, -1)
     numbers = [at for at, form in enumerate(forms) if form.shape is None]
     shared = not any(any(arrays[matrix.operand].lanes) for matrix in packed if matrix.operand is not None)
-    threads = threads_for(lanes, span.steps * (packed_size // LANES + 200))
+    threads = threads_for(lanes, lanes * span.steps * dense_cycles(staged))
 
     def launch(words: bytes) -> None:
         given = np.frombuffer(words, np.int64, len(arrays))

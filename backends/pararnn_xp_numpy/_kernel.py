@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pararnn_xp.plugin import ITEMSIZE, Graph, Stages, expand, render
 
 from . import _jit
-from ._target import LANES, TARGET, mangled, module, vector
+from ._target import LANES, TARGET, module, vector
 
 AHEAD = 8  # Steps to prefetch. The processor foresees neither reversed time nor a part of each row.
 SMALL = 48  # Below this many operations, a lone vector's trip through its frame is most of a step's time.
@@ -19,17 +19,16 @@ SMALL = 48  # Below this many operations, a lone vector's trip through its frame
 class Kernel(NamedTuple):
     begin: int  # These four are the addresses of functions.
     steps: int
-    lone: int  # `steps` for a single vector, of which it touches only the lanes in use; or 0.
+    lone: int  # `steps`, for a single vector.
     end: int
     frame: int  # Its size in bytes.
     places: tuple[int, ...]  # For each load and then each store: its place in the frame, or its cursor's number.
-    operations: int  # In one step.
 
 
 class _Writer:
-    def __init__(self, graph: Graph, stored: tuple[str, ...]) -> None:
-        self.graph, self.stored = graph, stored
-        self.frame, self.cursors, self.count, self.masked = 0, 0, 0, False
+    def __init__(self, graph: Graph, stored: tuple[str, ...], prefetches: bool) -> None:
+        self.graph, self.stored, self.prefetches = graph, stored, prefetches
+        self.frame, self.cursors, self.count = 0, 0, 0
         self.stages = Stages(graph)
         self.place = {index: self._place(graph.nodes[index].attr, graph.nodes[index].dtype) for index in graph.inputs}
         state = [self.place[index] for index in graph.with_role("state")]
@@ -54,22 +53,21 @@ class _Writer:
         a = self._name()
         if not cursor:
             return f"{a} = getelementptr i8, ptr %frame, i64 {place}", a
-        return (
+        code = (
             f"{a}.c = getelementptr i64, ptr %row, i64 {2 * place}\n{a}.p = load ptr, ptr {a}.c\n"
             f"{a}.d = getelementptr i64, ptr {a}.c, i64 1\n{a}.s = load i64, ptr {a}.d\n"
             f"{a}.o = mul i64 {a}.s, %t\n{a} = getelementptr i8, ptr {a}.p, i64 {a}.o\n"
-            f"{a}.l = mul i64 {a}.s, {AHEAD}\n{a}.n = getelementptr i8, ptr {a}, i64 {a}.l\n"
-            f"call void @llvm.prefetch.p0(ptr {a}.n, i32 0, i32 2, i32 1)"
-        ), a
+        )
+        if self.prefetches:
+            code += f"{a}.l = mul i64 {a}.s, {AHEAD}\n{a}.n = getelementptr i8, ptr {a}, i64 {a}.l\n"
+            code += f"call void @llvm.prefetch.p0(ptr {a}.n, i32 0, i32 2, i32 1)"
+        return code, a
 
     def load(self, name: str, dtype: str, place: int, cursor: bool = False) -> str:
         if dtype == "bool":
             raw = self.load(f"{name}.m", "uint8", place, cursor)
             return f"{raw}\n{name} = icmp ne {vector('uint8')} {name}.m, zeroinitializer"
         (code, address), kind = self._address(place, cursor), vector(dtype)
-        if cursor and self.masked:
-            args = f"ptr {address}, i32 1, {vector('bool')} %mask, {kind} zeroinitializer"
-            return f"{code}\n{name} = call {kind} @llvm.masked.load.{mangled(dtype)}.p0({args})"
         return f"{code}\n{name} = load {kind}, ptr {address}, align 1"
 
     def store(self, name: str, dtype: str, place: int, cursor: bool = False) -> str:
@@ -78,9 +76,6 @@ class _Writer:
             code = f"{wide} = zext {vector(dtype)} {name} to {vector('uint8')}"
             return f"{code}\n{self.store(wide, 'uint8', place, cursor)}"
         (code, address), kind = self._address(place, cursor), vector(dtype)
-        if cursor and self.masked:
-            args = f"{kind} {name}, ptr {address}, i32 1, {vector('bool')} %mask"
-            return f"{code}\ncall void @llvm.masked.store.{mangled(dtype)}.p0({args})"
         return f"{code}\nstore {kind} {name}, ptr {address}, align 1"
 
     def _loads(self, indices: list[int]) -> list[str]:
@@ -101,8 +96,8 @@ class _Writer:
         ]
         return lines + [self.store("zeroinitializer", "float64", place) for place in self.sums.values()]
 
-    def step(self, masked: bool = False) -> list[str]:
-        graph, self.masked = self.graph, masked
+    def step(self) -> list[str]:
+        graph = self.graph
         lines = self._loads(graph.with_role("state", "input") + self.stages.kept)
         lines += render(graph, TARGET, self.stages.each_step, "%v")
         for at, (index, role) in enumerate(zip(graph.outputs, self.stored, strict=True)):
@@ -129,10 +124,6 @@ class _Writer:
         return f"""
 define void @{name}(ptr noalias %frames, ptr noalias %cursors, i64 %vectors, i64 %steps, i64 %live) #0 {{
 entry:
-  %bit = shl i64 1, %live
-  %bits = sub i64 %bit, 1
-  %flags = trunc i64 %bits to i{LANES}
-  %mask = bitcast i{LANES} %flags to {vector("bool")}
   br label %time
 time:
   %t = phi i64 [0, %entry], [%later, %stepped]
@@ -155,16 +146,15 @@ done:
 
 
 @cache
-def compile_kernel(graph: Graph, stored: tuple[str, ...]) -> Kernel:
-    """`stored` gives the role of each of the graph's outputs."""
-    writer = _Writer(expand(graph, TARGET), stored)
-    operations = writer.stages.operations
+def compile_kernel(graph: Graph, stored: tuple[str, ...], lanes: int) -> Kernel:
+    """`stored` gives the role of each of the graph's outputs, and `lanes` the width of a vector."""
+    writer = _Writer(expand(graph, TARGET), stored, prefetches=lanes == LANES)
     functions = {"begin": writer.begin(), "steps": writer.step(), "end": writer.end()}
     text = "".join(writer.function(name, lines) for name, lines in functions.items())
-    if operations < SMALL:  # With one vector, the state stays in registers.
-        text += writer.function("lone", writer.step(masked=True), "1")
-    text = module(text)
+    lone = "lone" if writer.stages.operations < SMALL else "steps"
+    if lone not in functions:  # With one vector, the state stays in registers.
+        text += writer.function(lone, writer.step(), "1")
+    text = module(text, lanes)
     find = _jit.load(text, lambda: text)
-    addresses = (find("begin"), find("steps"), find("lone") if operations < SMALL else 0, find("end"))
     loads = [writer.place[index] for index in writer.graph.inputs]
-    return Kernel(*addresses, writer.frame, (*loads, *writer.targets), operations)
+    return Kernel(find("begin"), find("steps"), find(lone), find("end"), writer.frame, (*loads, *writer.targets))

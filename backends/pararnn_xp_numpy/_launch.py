@@ -8,17 +8,21 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from pararnn_xp.plugin import ITEMSIZE, Form, Launcher, Program, Span, address, edge_of, unroll
+from pararnn_xp.plugin import ITEMSIZE, Access, Addressing, Form, Launcher, Program, Span, address, edge_of, unroll
 
 from . import _jit
-from ._kernel import Kernel, compile_kernel
-from ._table import SHAPE, STAGED_STEPS
+from ._costs import ITEMS, RUN, loop_cycles, step_of, wide_cycles
+from ._kernel import SMALL, Kernel, compile_kernel
+from ._moves import MAX_SPACING, movers
+from ._table import AXIS, ITEM, SHAPE, STAGED_STEPS
 from ._target import LANES
 from ._threads import share, threads_for
 
 MIN_TILE, MAX_TILE = 4, 64  # Vectors: enough to hide each other's latency, and few enough to stay in cache.
 MIN_SHARED_ROW = 16  # Vectors.
+MIN_NARROW_STEPS = 256  # With fewer, setting up a vector for each sequence costs more than staging does.
 FRAME_BYTES = 2**15  # Of all the frames of a tile.
+CALL = 20  # Cycles, for the driver to call a mover.
 
 
 @cache
@@ -28,86 +32,92 @@ def _driver() -> Any:
 
         return sweep_ir()
 
-    sources = "".join(
-        Path(__file__).with_name(f"_{name}.py").read_text("utf-8") for name in ("driver", "moves", "table")
-    )
+    sources = "".join(Path(__file__).with_name(f"_{name}.py").read_text("utf-8") for name in ("driver", "table"))
     word = ctypes.c_int64
     return ctypes.CFUNCTYPE(ctypes.c_int32, word, word, ctypes.c_char_p, ctypes.c_char_p, word, word, word)(
         _jit.load(f"{LANES}{sources}", write)("sweep")
     )
 
 
-def kernel_for(program: Program, storage: tuple[str, ...]) -> Kernel:
+def kernel_for(program: Program, storage: tuple[str, ...], lanes: int = LANES) -> Kernel:
     code = unroll(program, storage)
-    return compile_kernel(code.graph, tuple(program.results[result].role for result, _ in code.stores))
+    return compile_kernel(code.graph, tuple(program.results[result].role for result, _ in code.stores), lanes)
+
+
+def _spacing(stride: int, item: int) -> int | None:
+    return stride // item if stride % item == 0 and 0 <= stride // item <= MAX_SPACING else None
+
+
+def _mover(access: Access, item: int, row: int, steps: int, storing: bool, by_lanes: bool) -> tuple[int, bool]:
+    """The quickest mover for so many steps of lanes in rows of this length, and whether it is a mover of lanes."""
+    across, along = _spacing(access.lanes[-1], item), _spacing(abs(access.time), item) if steps >= LANES else None
+    if not by_lanes:
+        each_run, whole = CALL + RUN * steps, (ITEMS / 3 if along else ITEMS) * steps + 2 * CALL
+        by_lanes = across is None or -(-LANES // min(row, LANES)) * each_run > whole
+    return (movers(item, along or 0).lanes if by_lanes else movers(item, across or 0).runs)[storing], by_lanes
+
+
+def _columns(program: Program, span: Span, forms: tuple[Form, ...], kernel: Kernel, addressing: Addressing) -> Any:
+    """The table's rows, in its five groups."""
+    operands, ports = len(program.operands), (*program.operands, *program.results)
+    code, (lanes, arrays) = unroll(program, tuple(form.dtype for form in forms[:operands])), addressing
+
+    def row(array: int, column: int, place: int, edge: tuple[int, int, int], by_lanes: bool = False) -> list[int]:
+        access, item = arrays[array], ITEMSIZE[forms[array].dtype]
+        steps = min(span.steps, STAGED_STEPS) if ports[array].role in ("input", "output") else 1
+        mover = _mover(access, item, lanes[-1], steps, array >= operands, by_lanes)
+        offset = access.offset + column * access.column
+        return [array, forms[array].shape is None, offset, access.time, item, place, *mover, *edge, *access.lanes]
+
+    columns = [*code.loads, *((operands + result, column) for result, column in code.stores)]
+    groups: list[list[list[int]]] = [[], [], [], [], []]
+    for (array, column), place in zip(columns, kernel.places, strict=True):
+        port, edge = ports[array], (len(columns) + len(groups[4]), *edge_of(program, span, ports[array]))
+        group = {"input": 1, "output": 2}.get(port.role, 0 if array < operands else 3)
+        groups[group].append(row(array, column, place, edge))
+        if port.lag:  # Some lanes read the edge and some do not, so they are moved one by one.
+            groups[4].append(row(port.edge, column, 0, (0, 0, -1), by_lanes=True))
+    return groups
 
 
 def make_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Launcher:
-    operands, ports = len(program.operands), (*program.operands, *program.results)
-    storage = tuple(form.dtype for form in forms[:operands])
-    code, kernel, driver = unroll(program, storage), kernel_for(program, storage), _driver()
-    lanes, arrays = address(program, span, forms)
-    lagged = any(port.lag for port in program.operands)
-    padding = (1,) if lagged and len(lanes) == 1 else ()  # A run must lie within one chunk, to share an edge.
-    lanes += padding
+    lanes, step = (addressing := address(program, span, forms)).lanes, step_of(program)
+    cycles, width = wide_cycles(program, prod(lanes)), LANES
+    if span.chunks is None and span.steps >= MIN_NARROW_STEPS:
+        cycles, width = loop_cycles(program, prod(span.batch))
+    kernel, driver = kernel_for(program, tuple(form.dtype for form in forms[: len(program.operands)]), width), _driver()
+    groups = _columns(program, span, forms, kernel, addressing)
 
-    def row(array: int, column: int, place: int, edge: tuple[int, int, int] = (0, 0, -1)) -> list[int]:
-        access, form = arrays[array], forms[array]
-        offset = access.offset + column * access.column
-        return [
-            array,
-            form.shape is None,
-            offset,
-            access.time,
-            ITEMSIZE[form.dtype],
-            place,
-            *edge,
-            *access.lanes,
-            *padding,
-        ]
-
-    columns = [*code.loads, *((operands + result, column) for result, column in code.stores)]
-    groups: list[list[list[int]]] = [[], [], [], []]
-    edges: list[list[int]] = []
-    for (array, column), place in zip(columns, kernel.places, strict=True):
-        port = ports[array]
-        group = {"input": 1, "output": 2}.get(port.role, 0 if array < operands else 3)
-        groups[group].append(row(array, column, place, (len(columns) + len(edges), *edge_of(program, span, port))))
-        if port.lag:
-            edges.append(row(port.edge, column, 0))
-
-    vectors, moving = -(-prod(lanes) // LANES), len(groups[1]) + len(groups[2])
-    lone = vectors == 1 and kernel.lone
-    whole = prod(lanes) if lone else LANES
-    timed = [array for array, _ in columns if ports[array].role in ("input", "output")]
-    streamed = [whole == 1 or arrays[array].lanes[-1] == ITEMSIZE[forms[array].dtype] for array in timed]
-    block = span.steps if all(streamed) and lanes[-1] % whole == 0 else STAGED_STEPS
+    # Rows that fill no vector are joined, and staged.
+    row = lanes[-1] if lanes[-1] >= width else prod(lanes)
+    vectors, timed = prod(lanes) // row * -(-row // width), groups[1] + groups[2]
+    streamed = [width == 1 or each[-1] == each[ITEM] for each in timed]
+    block = span.steps if all(streamed) and lanes[-1] >= width else STAGED_STEPS
     # Where most arrays are read in place, a tile is a whole row of them, which streams best.
-    row_vectors = -(-lanes[-1] // LANES) if 2 * sum(streamed) > len(streamed) else 0
+    row_vectors = -(-lanes[-1] // width) if 2 * sum(streamed) > len(streamed) else 0
     tile = min(vectors, MAX_TILE, max(MIN_TILE, min(row_vectors, FRAME_BYTES // max(kernel.frame, 1))))
 
-    buffer_size = (
-        min(STAGED_STEPS, span.steps) * LANES * max((ITEMSIZE[forms[array].dtype] for array in timed), default=0)
+    buffer_size = min(STAGED_STEPS, span.steps) * LANES * max((each[ITEM] for each in timed), default=0)
+    indices_size = AXIS * len(lanes) + 64 * (1 + len(lanes) // 8)
+    buffers, cursors, indices, addresses = accumulate(
+        tile * size for size in (kernel.frame, len(timed) * buffer_size, len(timed) * 16, indices_size)
     )
-    runs_size = 8 + 8 * LANES * (len(lanes) + 1)
-    buffers, cursors, runs, scratch_size = accumulate(
-        tile * size for size in (kernel.frame, moving * buffer_size, moving * 16, runs_size)
-    )
+    # A light cell waits on memory, and two threads that share short rows would each fetch all of them.
+    grain = max(1, min(row_vectors, MIN_SHARED_ROW)) if step.operations < SMALL else 1
+    # And vectors that only wait for their own results overlap on one thread as well as on two.
+    threads = threads_for(min(vectors // grain, round(cycles / step.latency)), cycles * (span.steps + 4))
     header = [
-        *(kernel.begin, lone or kernel.steps, kernel.end),
-        *(prod(lanes), len(lanes), span.steps, lagged),
-        *(block, tile, whole),
-        *(kernel.frame, buffers, buffer_size, cursors, runs, runs_size),
-        *accumulate(len(group) for group in groups),
+        *(kernel.begin, kernel.lone if vectors == threads else kernel.steps, kernel.end),
+        *(row, len(lanes), span.steps, bool(groups[4])),
+        *(block, tile, width),
+        *(kernel.frame, buffers, buffer_size, cursors, indices, indices_size, addresses),
+        *accumulate(len(group) for group in groups[:4]),
     ]
     assert len(header) == SHAPE
-    rows = [word for group in (*groups, edges) for each in group for word in each]
+    rows = [word for group in groups for each in group for word in each]
     table = struct.pack(f"{SHAPE + len(lanes) + len(rows)}q", *header, *lanes, *rows)
-    # A light cell waits on memory, and two threads that share short rows would each fetch all of them.
-    grain = max(1, min(row_vectors, MIN_SHARED_ROW)) if kernel.lone else 1
-    threads = threads_for(vectors // grain, grain * (span.steps + 4) * (kernel.operations + 8 * moving))
     # Zeroed, so that the unused lanes of the last vector hold no subnormal numbers, which are slow.
-    scratch_type = ctypes.c_char * (1 << (scratch_size + 64).bit_length())
+    scratch_type = ctypes.c_char * (1 << (addresses + 2 * AXIS + 64).bit_length())
 
     def launch(words: bytes) -> None:
         def work(first: int, last: int) -> None:

@@ -170,11 +170,12 @@ fast:
 }}"""
 
 
-def module(functions: str) -> str:
-    """Adds what the functions call, and their attributes, `#0`. LLVM declares its own intrinsics."""
+def module(functions: str, lanes: int = LANES) -> str:
+    """Adds what the functions call, and their attributes, `#0`; and may narrow every vector to fewer `lanes`."""
     rare = dict.fromkeys(re.findall(r"call (<[^>]+>) @rarely\.(\w+)", functions))
     functions += "".join(_rarely(name, result) for result, name in rare)
     calls = dict.fromkeys(re.findall(r"call (<[^>]+>) @each\.(\w+)\((.*)\)", functions))
     helpers = {name: _lane_by_lane(name, result, args.count(",")) for result, name, args in calls}
     attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
-    return "\n".join([functions, *helpers.values(), attributes])
+    text = "\n".join([functions, *helpers.values(), attributes])
+    return text.replace(f"<{LANES} x ", f"<{lanes} x ").replace(f".v{LANES}", f".v{lanes}")

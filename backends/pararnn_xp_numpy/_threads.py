@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from pararnn_xp import InputError
 
-WORK_PER_THREAD = 400_000  # Vector operations. Waking a thread for less would not pay.
+CYCLES_PER_THREAD = 500_000  # Waking a thread for less would not pay.
 
 
 @cache
@@ -21,9 +21,9 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def threads_for(count: int, operations: int) -> int:
-    """How many threads `count` items deserve, at so many vector operations each."""
-    return max(1, min(thread_count(), count, count * operations // WORK_PER_THREAD))
+def threads_for(shares: int, cycles: float) -> int:
+    """How many threads some work deserves, which can be cut into at most so many shares."""
+    return max(1, min(thread_count(), shares, int(cycles // CYCLES_PER_THREAD)))
 
 
 @cache
@@ -38,8 +38,12 @@ def share(work: Callable[[int, int], None], count: int, threads: int) -> None:
     futures = [_pool(os.getpid()).submit(work, *bounds) for bounds in others]
     try:
         work(*first)
+        for future, bounds in zip(futures, others, strict=True):
+            if future.cancel():  # Its thread has yet to get a core.
+                work(*bounds)
     finally:  # The workers hold bare addresses, so the caller's arrays must outlive them, even on Ctrl-C.
         interrupt = None
+        futures = [future for future in futures if not future.cancel()]
         while not all(future.done() for future in futures):
             try:
                 for future in futures:

@@ -1,5 +1,6 @@
 """Derivatives, as `autograd.Function`s. An operator's own autograd would give zeros under `torch.func.jvp`."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -108,6 +109,10 @@ class Project(torch.autograd.Function):
     def jvp(ctx: Any, inputs_tangent: torch.Tensor, weights_tangent: torch.Tensor) -> torch.Tensor:
         with _nested_forward_mode(ctx.saved_tensors) as (inputs, weights):
             return inputs_tangent @ weights + _finite(inputs) @ weights_tangent
+
+
+for _function in (Solve, Project):  # torch asks for this at every call, and working it out takes 25 µs.
+    _function.forward.__signature__ = inspect.signature(_function.forward)  # type: ignore[union-attr]
 
 
 class _Root(torch.autograd.Function):

@@ -92,9 +92,12 @@ class TorchBackend(Core):
         return dual or _transformed(array) or (array.requires_grad and torch.is_grad_enabled())
 
     @classmethod
-    def complex(cls, xp: Any, real: Array, imag: Array) -> Array:
-        dtype = torch.promote_types(real.dtype, torch.float32)
-        return torch.complex(real.to(dtype), imag.to(dtype))
+    def as_pairs(cls, xp: Any, array: Array) -> Array:
+        return torch.view_as_real(array.resolve_conj())
+
+    @classmethod
+    def as_complex(cls, xp: Any, pairs: Array) -> Array:
+        return torch.view_as_complex(pairs.contiguous())
 
     def sampler(self, seed: int) -> Callable[[Shape, str], Array]:
         generator = torch.Generator(self.device).manual_seed(seed)

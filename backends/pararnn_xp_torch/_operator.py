@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -56,13 +57,15 @@ class Core(Backend):
         return call(job, [*operands, *guess])
 
 
+@lru_cache(maxsize=4096)
+def _form(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Form:
+    return Form(dtype_name(dtype), tuple(shape), tuple(dtype.itemsize * stride for stride in strides))
+
+
 def _buffer(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    size = value.element_size()
-    return Buffer(
-        value.data_ptr(), Form(dtype_name(value.dtype), tuple(value.shape), tuple([size * s for s in value.stride()]))
-    )
+    return Buffer(value.data_ptr(), _form(value.dtype, value.shape, value.stride()))
 
 
 def _empty(types: Sequence[tuple[Any, str]], like: torch.Tensor) -> list[torch.Tensor]:

@@ -15,6 +15,7 @@ from .._methods.dispatch import check_memory, solve_iteratively
 from .._methods.options import BY_NAME, Auto, Method, Newton, Sequential, Shooting
 from .._methods.scan import tree_scan
 from .._methods.spans import Span
+from .._methods.status import loop_status
 from .._plan.deferral import complete, defer
 from .._plan.plan import Plan, plan_trace
 from .._plan.program import SMALL_SLOTS, Program
@@ -89,9 +90,15 @@ class Backend:
         return np.from_dlpack(array)
 
     @classmethod
-    def complex(cls, xp: Any, real: Array, imag: Array) -> Array:
-        dtype = xp.complex128 if real.dtype == xp.float64 else xp.complex64
-        return xp.astype(real, dtype) + xp.astype(imag, dtype) * 1j
+    def as_pairs(cls, xp: Any, array: Array) -> Array:
+        """Complex numbers as real ones, on a new last axis of two. A view is best."""
+        return xp.stack([xp.real(array), xp.imag(array)], axis=-1)
+
+    @classmethod
+    def as_complex(cls, xp: Any, pairs: Array) -> Array:
+        """The inverse of `as_pairs`."""
+        dtype = xp.complex128 if pairs.dtype == xp.float64 else xp.complex64
+        return xp.astype(pairs[..., 0], dtype) + xp.astype(pairs[..., 1], dtype) * 1j
 
     def same(self, first: Array, second: Array) -> bool:
         """Whether two arrays that a step made in two traces are equal, as a pure step's are."""
@@ -145,10 +152,13 @@ class Backend:
                 *results, status = self.hand_over(job._replace(program=deferred.program), operands, guess)
                 return [*complete(self.xp, self.device, job.program, deferred, results), status]
             job = self.resolve(job)
-            if isinstance(job.method, Sequential):
+            if not job.program.state:
+                results = self.map(job.program, job.batch, job.steps, operands, outputs)
+            elif isinstance(job.method, Sequential):
                 results = self.sweep(job.program, Span.whole(job.batch, job.steps), operands, outputs)
-                return [*results, self.xp.astype(self.xp.arange(4, device=self.device) == 2, self.xp.float32)]
-            return solve_iteratively(self, job, operands, guess, outputs)
+            else:
+                return solve_iteratively(self, job, operands, guess, outputs)
+            return [*results, loop_status(self.xp, self.device)]
 
     def hand_over(self, job: Job, operands: Sequence[Array], guess: Sequence[Array]) -> list[Array]:
         """Runs what is left of a job once its large products are deferred, which may have a kernel now."""

@@ -4,6 +4,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from math import isqrt, prod
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ def _named(forms: Sequence[tuple[Any, ...]]) -> tuple[Form, ...]:
     return tuple(Form(dtype_name(dtype), shape, strides) for dtype, shape, strides in forms)
 
 
+@lru_cache(maxsize=4096)
 def contiguous(shape: Shape, dtype: str) -> Form:
     return Form(dtype, shape, tuple(prod(shape[axis + 1 :]) * ITEMSIZE[dtype] for axis in range(len(shape))))
 
@@ -93,6 +95,14 @@ class KernelBackend(Backend, ABC):
     def lanes_wanted(self) -> int:
         """How many lanes keep the device busy."""
 
+    @classmethod
+    def as_pairs(cls, xp: Any, array: Array) -> Array:
+        return array[..., None].view(array.real.dtype)
+
+    @classmethod
+    def as_complex(cls, xp: Any, pairs: Array) -> Array:
+        return xp.ascontiguousarray(pairs).view(xp.promote_types(pairs.dtype, xp.complex64))[..., 0]
+
     def empty(self, shape: Shape, dtype: str) -> Array:
         return self.xp.empty(shape, dtype=dtype_named(self.xp, dtype))
 
@@ -115,8 +125,8 @@ class KernelBackend(Backend, ABC):
     def remembered(self, program: Program, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
         """What `make` gives, worked out once for this backend, program and key."""
         known = program.derived.setdefault(type(self), {})
-        found = known.get(key)
-        if found is None:
+        found = known.get(key, known)
+        if found is known:
             if len(known) >= MAX_LAUNCHERS:
                 known.clear()
             found = known[key] = make()
@@ -146,15 +156,23 @@ class KernelBackend(Backend, ABC):
 
     def filled_types(self, job: Job) -> list[tuple[Shape, str]]:
         """The shapes and types of what `fill` fills: `result_types`, and then any scratch memory."""
-        size = self.scratch_bytes(self.resolve(job))
-        return result_types(job) + ([((size,), "uint8")] if size else [])
+
+        def types() -> list[tuple[Shape, str]]:
+            size = self.scratch_bytes(self.resolve(job))
+            return result_types(job) + ([((size,), "uint8")] if size else [])
+
+        return self.remembered(job.program, ("types", job[1:]), types)
 
     def has_kernels(self, job: Job) -> bool:
         """Whether all of the job runs on kernels."""
-        if defer(job.program) or not has_kernel(job.program):
-            return False
-        method = self.resolve(job).method
-        return isinstance(method, Sequential) or all(map(has_kernel, self.iteration_programs(job.program, method)))
+
+        def check() -> bool:
+            if defer(job.program) or not has_kernel(job.program):
+                return False
+            method = self.resolve(job).method
+            return isinstance(method, Sequential) or all(map(has_kernel, self.iteration_programs(job.program, method)))
+
+        return self.remembered(job.program, ("kernels", job[1:]), check)
 
     def iteration_programs(self, program: Program, method: Method) -> list[Program]:
         """All that the core's driver runs for a method. The one that holds the cell is first."""
@@ -163,13 +181,12 @@ class KernelBackend(Backend, ABC):
         return iteration_programs(program, method)
 
     def jacobian_pays(self, job: Job) -> bool:
-        return not has_kernel(job.program) and super().jacobian_pays(
-            job
-        )  # No library call keeps up with a kernel's step.
+        """No library call keeps up with a kernel's step."""
+        return not has_kernel(job.program) and super().jacobian_pays(job)
 
     def _prepare(self, job: Job, forms: tuple[Form, ...]) -> _Prepared:
         resolved = self.resolve(job)
-        if defer(job.program) or not (has_kernel(job.program) and all(job.batch)):
+        if defer(job.program) or not (has_kernel(job.program) and job.program.state and all(job.batch)):
             return _Prepared(resolved, [], None)
         if isinstance(job.method, Auto) and not self.obstacle(job):
             self.compile_ahead(job.program, forms[: len(job.program.operands)])
@@ -233,12 +250,17 @@ class KernelBackend(Backend, ABC):
         operands: Sequence[Array],
         outputs: Sequence[Array] | None = None,
     ) -> list[Array]:
-        if not (can_unroll(program) and length * prod(batch)):
+        if not can_unroll(program):
             return super().map(program, batch, length, operands)
+        if not length * prod(batch):
+            return self.sweep(program, Span.whole(batch, length), operands, outputs)
         chunks = self._chunks(program, batch, length, length)
-        if chunks.head.steps:
-            outputs = self.sweep(program, chunks.head, operands, outputs)
-        return self.sweep(program, chunks.span(0, chunks.size), operands, outputs)
+        head = self.sweep(program, chunks.head, operands, outputs) if chunks.head.steps else None
+        results = self.sweep(program, chunks.span(0, chunks.size), operands, head or outputs)
+        for at, port in enumerate(program.results):
+            if port.role == "total":
+                results[at] = self.xp.sum(results[at], axis=-2) + (head[at] if head else 0)
+        return results
 
     def scan(self, program: Program, batch: Shape, length: int, operands: Sequence[Array]) -> list[Array]:
         if not can_unroll(program):

@@ -44,10 +44,11 @@ def map_arrays(backend: Backend, program: Program, batch: Shape, length: int, op
     xp = backend.xp
     lanes = [_lanes(xp, program, position, operands) for position in range(len(operands))]
     values = evaluate(program.graph, xp, backend.device, lanes)
-    return [
-        _owned(xp, fold(xp, _spread(xp, value, (*batch, length), program, port), port.layout))
-        for value, port in zip(values, program.results, strict=True)
-    ]
+    results = []
+    for value, port in zip(values, program.results, strict=True):
+        value = fold(xp, _spread(xp, value, (*batch, length), program, port), port.layout)
+        results.append(xp.sum(value, axis=-2) if port.role == "total" else _owned(xp, value))
+    return results
 
 
 def _block(span: Span, reverse: bool) -> tuple[int, int, int, int]:

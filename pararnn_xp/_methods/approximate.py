@@ -16,6 +16,7 @@ from .iterate import iterate, lagged
 from .links import PROGRESS
 from .newton import newton_iteration
 from .options import Elk, Newton, Quasi
+from .status import counting
 from .updates import update_of
 from .windows import fold_windows
 
@@ -105,10 +106,6 @@ def approximate(
 
     def check() -> list[Any]:
         exact.starts = end.starts
-        *results, status = iterate(exact)
-        return [*results, status + xp.stack([end.updates, zero, zero, zero])]
+        return counting(xp, end.updates, iterate(exact))
 
-    def run_loop() -> list[Any]:
-        return [*exact.loop(), xp.stack([end.updates, zero, zero + 1, zero + 1])]
-
-    return backend.cond(approach.is_close(end), check, run_loop)
+    return backend.cond(approach.is_close(end), check, lambda: exact.fall_back(end.updates))

@@ -11,6 +11,7 @@ from .._plan.program import pack, unpack
 from . import programs
 from .links import PROGRESS
 from .spans import Span
+from .status import counting, loop_status, status
 
 if TYPE_CHECKING:
     from .._backend.base import Backend, Job
@@ -51,6 +52,10 @@ class Iteration(ABC):
     def loop(self) -> list[Array]:
         """The program's results, from the loop."""
         return self.backend.sweep(self.program, Span.whole(self.job.batch, self.job.steps), self.operands, self.outputs)
+
+    def fall_back(self, iterations: Array | float) -> list[Array]:
+        """The job's results, where so many iterations have come to nothing."""
+        return counting(self.xp, iterations, [*self.loop(), loop_status(self.xp, self.backend.device, fell_back=True)])
 
     def packed(self, parts: Sequence[Array], *lead: int) -> Array:
         shapes = [(*self.job.batch, *lead, part.shape[-1]) for part in parts]
@@ -124,10 +129,7 @@ def iterate(method: Iteration) -> list[Array]:
     converged = end.accepted & ~end.chaotic
 
     def accept() -> list[Array]:
-        status = xp.stack([end.iterations, end.residual, real(converged), zero])
-        return [*method.results(end.starts, end.whole, end.memory), status]
+        results = method.results(end.starts, end.whole, end.memory)
+        return [*results, status(xp, end.iterations, end.residual, converged)]
 
-    def run_loop() -> list[Array]:
-        return [*method.loop(), xp.stack([end.iterations, zero, zero + 1, zero + 1])]
-
-    return backend.cond(converged, accept, run_loop) if method.finishes else accept()
+    return backend.cond(converged, accept, lambda: method.fall_back(end.iterations)) if method.finishes else accept()

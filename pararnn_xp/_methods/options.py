@@ -19,6 +19,11 @@ def _require_count_or_none(owner: Any, name: str) -> None:
         _require_count(owner, name)
 
 
+def _require_flag(owner: Any, name: str) -> None:
+    if not isinstance(value := getattr(owner, name), bool):
+        raise InputError(f"{type(owner).__name__}'s {name} must be True or False, not {value!r}.")
+
+
 def _require_below(owner: Any, name: str, bound: float) -> None:
     value = getattr(owner, name)
     if not isinstance(value, Real) or not 0 <= float(value) < bound:
@@ -110,8 +115,7 @@ class Elk:
         _require_count(self, "patience")
         _require_below(self, "penalty", inf)
         _require_count_or_none(self, "window")
-        if not isinstance(self.diagonal, bool):
-            raise InputError(f"Elk's diagonal must be True or False, not {self.diagonal!r}.")
+        _require_flag(self, "diagonal")
 
 
 @dataclass(frozen=True)
@@ -121,17 +125,20 @@ class Shooting:
     chunk: the steps in a chunk. By default the backend chooses.
     max_iters: the most passes over the chunks, after which the loop finishes the job.
     patience: how many passes may fail to make progress.
+    trial: whether to see first, on a few steps, that the cell forgets, and to run the loop at once if it does not.
     """
 
     name: ClassVar[str] = "shooting"
     chunk: int | None = None
     max_iters: int = 64
     patience: int = 6
+    trial: bool = False
 
     def __post_init__(self) -> None:
         _require_count(self, "max_iters")
         _require_count(self, "patience")
         _require_count_or_none(self, "chunk")
+        _require_flag(self, "trial")
 
 
 Method = Auto | Sequential | Newton | Quasi | Elk | Shooting

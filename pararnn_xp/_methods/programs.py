@@ -135,6 +135,23 @@ def jacobians(program: Program) -> Program:
     return draft.finish()
 
 
+@derived
+def linearizing(program: Program) -> Program:
+    """The first state, the cell's other operands and a trajectory, twice -> the Jacobians and the residuals."""
+    draft, parts = Draft(program.channels), len(program.state)
+    first = [port._replace(role="param") for port in program.state]
+    others = draft.take_all([*first, *program.operands[parts:]])[parts:]
+    before, after = (
+        draft.tape.xp.concat(
+            [draft.take(port._replace(role="input", lag=lag, edge=at * lag)) for at, port in enumerate(program.state)]
+        )
+        for lag in (1, 0)
+    )
+    draft.give("output", jacobian(program, before, others, guarded=True), "interleaved")
+    draft.give("output", after - step(program, before, others)[0], "interleaved")
+    return draft.finish()
+
+
 def iteration_programs(program: Program, method: Method) -> list[Program]:
     """All that the core's driver runs for a method. The one that holds the cell's Jacobian is first."""
     own = kind(program)

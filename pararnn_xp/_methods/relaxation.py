@@ -15,12 +15,12 @@ from .._plan.jacobian import is_continuous, step
 from .._plan.program import Draft, Port, Program, derived
 from .iterate import lagged
 from .links import CHAOS, PROGRESS, difference
+from .status import status
 
 if TYPE_CHECKING:
     from .shooting import ShootingIteration
 
 NOISE_SLACK, ROUNDING_SLACK = 8, 4  # A unit's gap may be this many times its twin's, or this many roundings.
-TRIAL_DISTANCE, TRIAL_SHARE = 0.02, 1 / 8  # How close a trial's runs must come, within this share of a chunk.
 FADING = 0.9  # Of the remembered noise, in each step.
 
 
@@ -75,34 +75,14 @@ class Relaxation:
     def converged(self, last: Pass) -> Array:
         return self.xp.all(difference(self.xp, self.next_starts(last), last.starts) == 0)
 
-    def forgets(self) -> bool:
-        """A quick trial: whether runs from two different states draw together early in the chunks."""
-        shooting, xp = self.shooting, self.xp
-        outputs = self.program.pick(shooting.head, "output")
-
-        def after(state: Array, segment: tuple[int, int]) -> Array:
-            operands = [*shooting.unpacked(state), *shooting.others]
-            results = self.backend.sweep(self.program, shooting.chunks.span(*segment), operands, outputs)
-            return shooting.packed(self.program.pick(results, "state"), shooting.chunks.number)
-
-        one = after(shooting.starts, shooting.segments[0])
-        other = after(one, shooting.segments[0])
-        for segment in shooting.segments[1:]:
-            if xp.mean(_distance(xp, difference(xp, one, other), one)) < TRIAL_DISTANCE:
-                return True
-            if segment[1] > shooting.chunks.size * TRIAL_SHARE:
-                return False
-            one, other = after(one, segment), after(other, segment)
-        return True
-
     def first(self) -> Pass:
         shooting, xp, program = self.shooting, self.xp, self.program
-        state, outputs = shooting.unpacked(shooting.starts), program.pick(shooting.head, "output")
-        marks, totals = [], []
+        state, outputs, marks, totals = shooting.starts, list(shooting.outputs or ()), [], []
         for segment in shooting.segments:
-            results = self.backend.sweep(program, shooting.chunks.span(*segment), [*state, *shooting.others], outputs)
-            state, outputs = program.pick(results, "state"), program.pick(results, "output")
-            marks.append(shooting.packed(state, shooting.chunks.number))
+            results = shooting.run_segment(state, segment, outputs)
+            state = shooting.packed(program.pick(results, "state"), shooting.chunks.number)
+            outputs = program.pick(results, "output")
+            marks.append(state)
             totals.append(program.pick(results, "total"))
         zero = xp.zeros((), dtype=xp.float32, device=self.backend.device)
         moves = xp.zeros_like(marks[-1], dtype=xp.bool)
@@ -165,7 +145,6 @@ class Relaxation:
         return self.backend.while_loop(unfinished, self.rerun, self.first())
 
     def results(self, last: Pass) -> list[Array]:
-        xp, zero = self.xp, self.xp.zeros_like(last.strikes)
         final = self.shooting.unpacked(last.final[..., 0 if self.program.reverse else -1, :])
-        status = xp.stack([last.iterations, last.residual, zero + 1, zero])
-        return [*final, *last.outputs, *self.shooting.summed(last.totals), status]
+        diagnostics = status(self.xp, last.iterations, last.residual, self.converged(last))
+        return [*final, *last.outputs, *self.shooting.summed(last.totals), diagnostics]

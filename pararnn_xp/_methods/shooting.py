@@ -10,15 +10,18 @@ from .._arrays import Array
 from .._plan.program import SMALL_SLOTS
 from . import programs
 from .iterate import Iteration, iterate
-from .links import SHOOTING_SLACK
+from .links import SHOOTING_SLACK, difference
 from .options import Shooting
 from .relaxation import Relaxation
-from .spans import Chunks, Span
+from .spans import Chunks
+from .status import counting
 
 if TYPE_CHECKING:
     from .._backend.base import Backend, Job
 
 FIRST_MARK, MARK_GROWTH = 64, 4  # A rerun looks for a merge after 64 steps, 256, 1,024 and so on.
+# A trial's two runs must have come this close, at a pace that would merge them within this share of a chunk.
+TRIAL_GAP, TRIAL_SHARE, MERGED_GAP = 0.3, 1 / 4, 1e-6
 
 
 class ShootingIteration(Iteration):
@@ -37,6 +40,7 @@ class ShootingIteration(Iteration):
         self.max_iters, self.patience = job.method.max_iters, job.method.patience
         self.chunks = Chunks(job.batch, job.steps, min(job.method.chunk, job.steps), self.program.reverse)
         self.head = backend.sweep(self.program, self.chunks.head, operands, outputs)
+        self.outputs, self.has_trial = self.program.pick(self.head, "output"), job.method.trial and backend.eager
         self.origin = self.packed(self.program.pick(self.head, "state"))
         ends = self.chunks.times(self.chunks.size - 1)
         self.starts = self.first_guess(self.chunks.number, [part[..., ends, :] for part in guess])
@@ -46,6 +50,33 @@ class ShootingIteration(Iteration):
             mark *= MARK_GROWTH
         self.segments = list(pairwise([*marks, self.chunks.size]))
 
+    def run_segment(self, starts: Array, segment: tuple[int, int], outputs: Any) -> list[Array]:
+        """The cell's own results on one segment of every chunk."""
+        operands = [*self.unpacked(starts), *self.others]
+        return self.backend.sweep(self.program, self.chunks.span(*segment), operands, outputs)
+
+    def forgets(self) -> bool:
+        """The trial: whether every unit draws together early in the chunks, in runs from two different states."""
+
+        def after(state: Array, segment: tuple[int, int]) -> Array:
+            ends = self.program.pick(self.run_segment(state, segment, self.outputs), "state")
+            return self.packed(ends, self.chunks.number)
+
+        def gaps(one: Array, other: Array) -> Array:
+            return xp.sum(abs(difference(xp, one, other)), axis=-2)
+
+        xp, share = self.xp, TRIAL_SHARE * self.chunks.size
+        one = after(self.starts, self.segments[0])
+        other, initial = after(one, self.segments[0]), gaps(self.starts, one)
+        for steps, stop in self.segments[1:]:
+            rounding = MERGED_GAP * xp.sum(abs(one), axis=-2)
+            if xp.all(gaps(one, other) <= min(TRIAL_GAP, MERGED_GAP ** (steps / share)) * initial + rounding):
+                return True
+            if stop > share:
+                return False
+            one, other = after(one, (steps, stop)), after(other, (steps, stop))
+        return True
+
     def slack(self, first: bool) -> float:
         return 0.0 if first else programs.slack(self.program, SHOOTING_SLACK)  # A guess must be exact to stand.
 
@@ -54,7 +85,7 @@ class ShootingIteration(Iteration):
         backend, kind, tracking = self.backend, programs.kind(self.program), programs.tracking(self.program)
         boundaries = (self.job.batch, self.chunks.number)
         blank: list[Any] = [None] * len(self.segments)
-        outputs, marks, totals = memory or (self.program.pick(self.head, "output"), blank, blank)
+        outputs, marks, totals = memory or (self.outputs, blank, blank)
         marks, totals = list(marks), list(totals)
         (link,) = backend.map(programs.beginning(kind), *boundaries, [starts])
         for at, segment in enumerate(self.segments):
@@ -86,27 +117,17 @@ def shoot(
 ) -> list[Array]:
     """A dense cell starts without a Jacobian, and adds it only if that stalls and the Jacobian pays."""
     shooting = ShootingIteration(backend, job, operands, guess, outputs)
+    if shooting.has_trial and not shooting.forgets():
+        return shooting.fall_back(0)
     if job.program.slots <= SMALL_SLOTS:
         return iterate(shooting)
     relaxation = Relaxation(shooting)
-    if backend.eager and shooting.patience == 1 and not relaxation.forgets():  # With no patience, waste no pass.
-        shooting.outputs = job.program.pick(shooting.head, "output")
-        return [
-            *shooting.loop(),
-            backend.xp.astype(backend.xp.arange(4, device=backend.device) >= 2, backend.xp.float32),
-        ]
     last = relaxation.run()
 
     def persevere() -> list[Array]:
-        xp, zero = backend.xp, backend.xp.zeros_like(last.iterations)
-        if backend.jacobian_pays(job):
-            shooting.starts = xp.where(xp.isfinite(last.starts), last.starts, shooting.starts)
-            *results, status = iterate(shooting)
-        else:
-            results = backend.sweep(
-                job.program, Span.whole(job.batch, job.steps), operands, last.outputs if backend.eager else None
-            )
-            status = xp.stack([zero, zero, zero + 1, zero + 1])
-        return [*results, status + xp.stack([last.iterations, zero, zero, zero])]
+        if not backend.jacobian_pays(job):
+            return shooting.fall_back(last.iterations)
+        shooting.starts = backend.xp.where(backend.xp.isfinite(last.starts), last.starts, shooting.starts)
+        return counting(backend.xp, last.iterations, iterate(shooting))
 
     return backend.cond(relaxation.converged(last), lambda: relaxation.results(last), persevere)

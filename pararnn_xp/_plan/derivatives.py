@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from .._graph.derivatives import Derivative, or_zero, pull_back, push_forward
 from .._graph.dtypes import FLOATS, widened
-from .._graph.ir import ancestors
+from .._graph.ir import Graph, ancestors
 from .._graph.tracer import Tracer
 from .program import Draft, Port, Program, derived
 
@@ -119,6 +119,13 @@ def with_states(program: Program) -> Program:
         draft.give("state", value, port.layout)
         draft.give("output", value, port.layout)
     return replace(draft.finish(), keeps_states=True)
+
+
+@derived
+def with_results(program: Program, kept: tuple[int, ...]) -> Program:
+    """The program with only these of its results, which must include the state."""
+    graph = Graph(program.graph.nodes, [program.graph.outputs[at] for at in kept])
+    return replace(program, graph=graph, results=tuple(program.results[at] for at in kept), keeps_states=False)
 
 
 @derived

@@ -77,6 +77,16 @@ class Staged(NamedTuple):
         return list(dict.fromkeys(stage.matrix for stage in self.step if isinstance(stage, Product)))
 
 
+def _streamed(graph: Graph) -> set[Node]:
+    """The products of a vector with a matrix that is an input. They are worked out unit by unit, as it goes by."""
+    inputs, found = graph.with_role("input"), set()
+    for node in graph.nodes:
+        if node.op == "matmul" and is_bulky(graph, node) and 1 in node.shape[-2:]:
+            matrix = node.args[node.shape[-1] > 1]
+            found |= {node} if graph.viewed(matrix) in inputs and min(graph.nodes[matrix].shape[-2:]) > 1 else set()
+    return found
+
+
 def _normalized(graph: Graph) -> Graph:
     """Every large product has its fixed matrix on the right, and every sum runs along the last axis."""
     tape, fixed = Tape(), set(range(len(graph.nodes))) - graph.dependents(graph.with_role("state", "input"))
@@ -86,7 +96,7 @@ def _normalized(graph: Graph) -> Graph:
         if node.op == "sum":
             moved = xp.moveaxis(args[0], node.attr, range(-len(node.attr), 0))
             return xp.reshape(xp.sum(xp.reshape(moved, (node.size, -1)), axis=-1, keepdims=True), node.shape)
-        if node.op == "matmul" and is_bulky(graph, node) and node.args[1] not in fixed:
+        if node.op == "matmul" and is_bulky(graph, node) and node.args[0] in fixed and node.args[1] not in fixed:
             return xp.matmul(args[1].mT, args[0].mT, node.attr).mT
         return tape.copy(node, args)
 
@@ -98,8 +108,8 @@ class _Stager:
     def __init__(self, program: Program, storage: tuple[str, ...]) -> None:
         self.program, self.storage, self.graph = program, storage, _normalized(program.graph)
         self.dtype, self.size = program.state[0].dtype, 0
-        graph = self.graph
-        self.products = [index for index, node in enumerate(graph.nodes) if is_bulky(graph, node)]
+        graph, streamed = self.graph, _streamed(self.graph)
+        self.products = [at for at, node in enumerate(graph.nodes) if is_bulky(graph, node) and node not in streamed]
         self.kept = {
             index: self.allocate(graph.nodes[index].size) for index in (*graph.with_role("state"), *self.products)
         }
@@ -242,7 +252,7 @@ class _Stager:
 
 @derived
 def stage(program: Program, storage: tuple[str, ...] | None = None) -> Staged | None:
-    """None unless the program is a dense cell whose only large products are with parameters of moderate size."""
+    """None unless the program is a dense cell whose only large products are with matrices of moderate size."""
     carried = {port.dtype for port in program.results if port.role != "output"}
     if (
         program.channels > 1
@@ -264,7 +274,7 @@ def stage(program: Program, storage: tuple[str, ...] | None = None) -> Staged | 
     small = staged.scratch * ITEMSIZE[staged.dtype] + inputs <= MAX_SCRATCH_BYTES
     small &= sum(matrix.rows * matrix.columns for matrix in staged.matrices) <= MAX_WEIGHTS
     # With no product, unrolled code does as well, and fills a vector with lanes however narrow the cell is.
-    worthwhile = staged.matrices or not can_unroll(program)
+    worthwhile = staged.matrices or (program.slots > ALIGNMENT and _streamed(program.graph)) or not can_unroll(program)
     return staged if small and worthwhile and len(staged.step) <= MAX_STAGES else None
 
 

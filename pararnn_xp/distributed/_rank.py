@@ -16,6 +16,7 @@ from .._methods.iterate import iterate
 from .._methods.options import Auto, Sequential, Shooting
 from .._methods.scan import chunked_scan
 from .._methods.spans import Chunks, Span
+from .._methods.status import loop_status
 from .._plan.channels import MAX_SLOTS
 from .._plan.program import Program
 from .._plan.unroll import can_unroll
@@ -70,7 +71,7 @@ class Rank(Backend, ABC):
         ]
         operands = [*first, *operands[parts:]]
         if isinstance(job.method, Sequential):
-            return [*self.relay(job, operands), xp.astype(xp.arange(4, device=self.device) == 2, xp.float32)]
+            return [*self.relay(job, operands), loop_status(xp, self.device)]
         return iterate(ITERATIONS[type(job.method)](self, job, operands, guess))
 
     def _stand_by(self, job: Job, operands: Sequence[Array], guess: Sequence[Array]) -> list[Array]:
