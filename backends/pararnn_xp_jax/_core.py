@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pararnn_xp.plugin import Array, Backend, Chunks, Job, Program, Shape, chunked_scan
+from pararnn_xp.plugin import Array, Backend, Chunks, Program, Shape, chunked_scan
 
 
 class Core(Backend):
@@ -18,11 +18,6 @@ class Core(Backend):
         super().__init__(jnp, None)  # JAX places what is computed by itself.
         self.platform = platform or jax.default_backend()
         self.wide = 0 if self.platform == "cpu" else 2**16  # On a CPU, `lax.scan` has no time to save.
-
-    def hand_over(self, job: Job, operands: Sequence[Array], guess: Sequence[Array]) -> list[Array]:
-        from ._primitive import Binding  # It is built on this class.
-
-        return Binding().run(job, operands, guess)
 
     def loop(
         self,

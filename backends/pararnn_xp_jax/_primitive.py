@@ -49,6 +49,9 @@ class Binding(Core):
     ) -> list[Array]:
         return self.bind(job, [*as_arrays(job.program, operands), *map(jax.lax.stop_gradient, guess)])
 
+    def can_merge_batch(self, array: Array) -> bool:
+        return not is_explicit(array)
+
     def bind(self, job: Job, arrays: Sequence[Array]) -> list[Array]:
         """`arrays` are the operands, and then any guess."""
         if not self.axis and any(map(is_explicit, arrays)):

@@ -53,9 +53,6 @@ class Core(Backend):
         super().__init__(xp, device)
         self.wide = 256 if device.type == "cpu" else 2**16
 
-    def hand_over(self, job: Job, operands: Sequence[Any], guess: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return call(job, [*operands, *guess])
-
 
 @lru_cache(maxsize=4096)
 def _form(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Form:

@@ -16,7 +16,6 @@ from .._methods.options import BY_NAME, Auto, Method, Newton, Sequential, Shooti
 from .._methods.scan import tree_scan
 from .._methods.spans import Span
 from .._methods.status import loop_status
-from .._plan.deferral import complete, defer
 from .._plan.plan import Plan, plan_trace
 from .._plan.program import SMALL_SLOTS, Program
 from .sweep import map_arrays, sweep_arrays
@@ -109,6 +108,10 @@ class Backend:
         """A hoisted product of two matrices. Inputs that are masked may be NaN, which no gradient should see."""
         return inputs @ weights
 
+    def can_merge_batch(self, array: Array) -> bool:
+        """Whether a product may sum over the array's batch along with its time."""
+        return True
+
     def sampler(self, seed: int) -> Callable[[Shape, str], Array]:
         """A function `(shape, dtype)` that draws uniform numbers in [0, 1) on the device, new ones each time."""
         generator = np.random.default_rng(seed)
@@ -148,9 +151,6 @@ class Backend:
     ) -> list[Array]:
         """The program's results, and then its status: iterations, residual, converged and fell back."""
         with np.errstate(all="ignore"):  # Branches that `where` drops, and iterates, overflow harmlessly.
-            if deferred := defer(job.program):
-                *results, status = self.hand_over(job._replace(program=deferred.program), operands, guess)
-                return [*complete(self.xp, self.device, job.program, deferred, results), status]
             job = self.resolve(job)
             if not job.program.state:
                 results = self.map(job.program, job.batch, job.steps, operands, outputs)
@@ -159,10 +159,6 @@ class Backend:
             else:
                 return solve_iteratively(self, job, operands, guess, outputs)
             return [*results, loop_status(self.xp, self.device)]
-
-    def hand_over(self, job: Job, operands: Sequence[Array], guess: Sequence[Array]) -> list[Array]:
-        """Runs what is left of a job once its large products are deferred, which may have a kernel now."""
-        return self.run(job, operands, guess)
 
     def resolve(self, job: Job) -> Job:
         """The job with a definite method and chunk. Raises if the method cannot solve it."""

@@ -15,7 +15,6 @@ from .._methods.programs import iteration_programs
 from .._methods.relaxation import twinned
 from .._methods.scan import chunked_scan
 from .._methods.spans import Chunks, Span
-from .._plan.deferral import defer
 from .._plan.program import SMALL_SLOTS, Port, Program
 from .._plan.stages import has_kernel
 from .._plan.unroll import can_unroll
@@ -167,7 +166,7 @@ class KernelBackend(Backend, ABC):
         """Whether all of the job runs on kernels."""
 
         def check() -> bool:
-            if defer(job.program) or not has_kernel(job.program):
+            if not has_kernel(job.program):
                 return False
             method = self.resolve(job).method
             return isinstance(method, Sequential) or all(map(has_kernel, self.iteration_programs(job.program, method)))
@@ -186,7 +185,7 @@ class KernelBackend(Backend, ABC):
 
     def _prepare(self, job: Job, forms: tuple[Form, ...]) -> _Prepared:
         resolved = self.resolve(job)
-        if defer(job.program) or not (has_kernel(job.program) and job.program.state and all(job.batch)):
+        if not (has_kernel(job.program) and job.program.state and all(job.batch)):
             return _Prepared(resolved, [], None)
         if isinstance(job.method, Auto) and not self.obstacle(job):
             self.compile_ahead(job.program, forms[: len(job.program.operands)])

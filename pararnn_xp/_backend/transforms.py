@@ -5,12 +5,14 @@ program, so the framework can go on transforming it. None stands for a derivativ
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from .._arrays import Array, Shape, cast, dtype_name, dtype_named, is_number, moveaxis
 from .._graph.dtypes import FLOATS
 from .._methods.iterate import lagged
 from .._methods.options import Elk, Newton
+from .._plan.deferral import complete, defer
 from .._plan.derivatives import Derived, adjoint, tangent, with_states, without_lags
 from .._plan.program import Program, unfold
 from .base import Backend, Job
@@ -31,14 +33,15 @@ def _moves_a_lag(program: Program, moved: Sequence[int]) -> bool:
     return any(port.lag and (at in moved or port.edge in moved) for at, port in enumerate(program.operands))
 
 
-def _solve_derived(
+def _derived_job(
     backend: Backend,
     job: Job,
     derived: Derived,
     operands: Sequence[Any],
     states: Sequence[Array],
     seeds: Sequence[Array | None],
-) -> dict[int, Array]:
+) -> tuple[Job, list[Any]]:
+    """A derivative's job, and its operands."""
     # A derivative is solved in full, even of an iterate that was not. It is linear, so it needs no trust region.
     if isinstance(job.method, Newton) or (isinstance(job.method, Elk) and not job.method.diagonal):
         job = job._replace(method=Newton(patience=2, window=job.method.window))
@@ -52,7 +55,7 @@ def _solve_derived(
     for array, port in zip(list(arrays), derived.program.operands, strict=True):
         if port.lag:  # Half-precision states have an edge of their own type.
             arrays[port.edge] = cast(backend.xp, arrays[port.edge], dtype_name(array.dtype))
-    return dict(zip(derived.targets, backend.run(job._replace(program=derived.program), arrays), strict=False))
+    return job._replace(program=derived.program), arrays
 
 
 def stored_states(job: Job, results: Sequence[Array]) -> list[Array]:
@@ -77,7 +80,9 @@ def jvp(
         ]
         job = job._replace(program=without_lags(program))
     moved = tuple(at for at, seed in enumerate(tangents) if seed is not None)
-    found = _solve_derived(backend, job, tangent(job.program, moved), operands, states, tangents)
+    derived = tangent(job.program, moved)
+    results = backend.run(*_derived_job(backend, job, derived, operands, states, tangents))
+    found = dict(zip(derived.targets, results, strict=False))
     return [found.get(at) for at in range(len(program.results))]
 
 
@@ -110,7 +115,16 @@ def vjp(
         operands, job = _unlagged(xp, program, operands), job._replace(program=without_lags(program))
     given = tuple(at for at, seed in enumerate(cotangents) if seed is not None and program.results[at].dtype in FLOATS)
     derived = adjoint(job.program, tuple(sorted({*wanted, *lags})), given)
-    found = _solve_derived(backend, job, derived, operands, states, cotangents)
+    backward, arrays = _derived_job(backend, job, derived, operands, states, cotangents)
+    if deferred := defer(derived.program):
+        results = backend.run(backward._replace(program=deferred.program), arrays)[:-1]
+        # Weights that the whole batch shares get one product, not one for each sequence.
+        shared = all(prod(originals[derived.targets[at]].shape[:-1]) == 1 for at in deferred.totals)
+        merged = len(job.batch) if shared and backend.can_merge_batch(results[-1]) else 0
+        results = complete(xp, backend.device, derived.program, deferred, results, merged)
+    else:
+        results = backend.run(backward, arrays)
+    found = dict(zip(derived.targets, results, strict=False))
     for at, port in lags.items() if job.steps else ():
         if port.edge in found:
             found[port.edge] = found[port.edge] + found[at][..., 0 if port.lag > 0 else -1, :]

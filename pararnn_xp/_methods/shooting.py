@@ -20,8 +20,19 @@ if TYPE_CHECKING:
     from .._backend.base import Backend, Job
 
 FIRST_MARK, MARK_GROWTH = 64, 4  # A rerun looks for a merge after 64 steps, 256, 1,024 and so on.
+# Among many units one is often near zero, where it fails the test by chance, so a dense cell looks again at once.
+DENSE_LOOKS, LOOK_SPACING = 4, 8
 # A trial's two runs must have come this close, at a pace that would merge them within this share of a chunk.
 TRIAL_GAP, TRIAL_SHARE, MERGED_GAP = 0.3, 1 / 4, 1e-6
+
+
+def _segments(size: int, looks: int) -> list[tuple[int, int]]:
+    """A chunk's steps, cut wherever a rerun looks for a merge."""
+    marks, mark = [0], FIRST_MARK
+    while 2 * mark <= size:
+        marks += range(mark, mark + looks * LOOK_SPACING, LOOK_SPACING)
+        mark *= MARK_GROWTH
+    return list(pairwise([*marks, size]))
 
 
 class ShootingIteration(Iteration):
@@ -44,11 +55,8 @@ class ShootingIteration(Iteration):
         self.origin = self.packed(self.program.pick(self.head, "state"))
         ends = self.chunks.times(self.chunks.size - 1)
         self.starts = self.first_guess(self.chunks.number, [part[..., ends, :] for part in guess])
-        marks, mark = [0], FIRST_MARK
-        while backend.eager and 2 * mark <= self.chunks.size:
-            marks.append(mark)
-            mark *= MARK_GROWTH
-        self.segments = list(pairwise([*marks, self.chunks.size]))
+        looks = 1 if self.program.slots <= SMALL_SLOTS else DENSE_LOOKS
+        self.segments = _segments(self.chunks.size, looks if backend.eager else 0)
 
     def run_segment(self, starts: Array, segment: tuple[int, int], outputs: Any) -> list[Array]:
         """The cell's own results on one segment of every chunk."""
@@ -65,10 +73,10 @@ class ShootingIteration(Iteration):
         def gaps(one: Array, other: Array) -> Array:
             return xp.sum(abs(difference(xp, one, other)), axis=-2)
 
-        xp, share = self.xp, TRIAL_SHARE * self.chunks.size
-        one = after(self.starts, self.segments[0])
-        other, initial = after(one, self.segments[0]), gaps(self.starts, one)
-        for steps, stop in self.segments[1:]:
+        xp, share, (first, *later) = self.xp, TRIAL_SHARE * self.chunks.size, _segments(self.chunks.size, 1)
+        one = after(self.starts, first)
+        other, initial = after(one, first), gaps(self.starts, one)
+        for steps, stop in later:
             rounding = MERGED_GAP * xp.sum(abs(one), axis=-2)
             if xp.all(gaps(one, other) <= min(TRIAL_GAP, MERGED_GAP ** (steps / share)) * initial + rounding):
                 return True

@@ -1,5 +1,6 @@
 """A dense cell's weights have a sum of outer products for a gradient. One product after the loop is far faster."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 from .._arrays import Array, moveaxis
@@ -85,9 +86,12 @@ def _over_time(xp: Any, array: Array, factor: Factor, left: bool, rank: int) -> 
     return xp.matrix_transpose(array) if left else array
 
 
-def complete(xp: Any, device: Any, program: Program, deferred: Deferred, results: list[Array]) -> list[Array]:
-    """The program's results, from those of the deferred one."""
+def complete(
+    xp: Any, device: Any, program: Program, deferred: Deferred, results: list[Array], merged: int
+) -> list[Array]:
+    """The program's results, from those of the deferred one. Its products also sum over `merged` axes of the batch."""
     outputs, products = deferred.program.pick(results, "output"), []
+    outputs = [xp.reshape(x, (*[1] * merged, prod(x.shape[:-1]), x.shape[-1])) if merged else x for x in outputs]
     for (left, right), node in zip(deferred.factors, deferred.finish.arguments, strict=True):
         rank = len(node.shape)
         products.append(
