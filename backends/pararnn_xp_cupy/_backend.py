@@ -5,11 +5,13 @@ from math import prod
 from types import SimpleNamespace
 from typing import Any
 
+import array_api_compat.cupy
 import cupy
 import numpy as np
 
 from pararnn_xp import Sequential, Shooting
 from pararnn_xp.plugin import (
+    ITEMSIZE,
     Array,
     Backend,
     Buffer,
@@ -39,7 +41,7 @@ MIN_DENSE_STEPS = 2048  # The loop finishes fewer in the time that the host take
 
 
 @lru_cache(maxsize=256)
-def _borrowed(stream: int, device: int) -> Any:
+def _borrowed(stream: int) -> Any:
     return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
 
 
@@ -47,8 +49,8 @@ class CupyBackend(KernelBackend):
     capabilities = Capabilities("cupy", ("float16", "bfloat16", "float32", "float64"), kernels=True)
 
     def __init__(self, xp: Any, device: Any) -> None:
-        super().__init__(xp, device)
-        self.gpu = _device.device(device.id)
+        super().__init__(xp, int(device))  # The core hashes it, which CuPy's own `Device` does not allow.
+        self.gpu = _device.device(self.device)
 
     @classmethod
     def devices(cls) -> list[str]:
@@ -59,8 +61,8 @@ class CupyBackend(KernelBackend):
     @classmethod
     @contextmanager
     def borrow(cls, device: int, stream: int) -> Iterator["CupyBackend"]:
-        with cupy.cuda.Device(device) as current, _borrowed(stream, device):
-            yield cls(cupy, current)
+        with _device.device(device).current(), _borrowed(stream):
+            yield cls(array_api_compat.cupy, device)
 
     @classmethod
     def adopt(cls, array: Array, source: type[Backend], device: Any = None) -> Array:
@@ -79,7 +81,13 @@ class CupyBackend(KernelBackend):
 
     def sampler(self, seed: int) -> Callable[[Shape, str], Array]:
         with self.gpu.current():
-            return cupy.random.default_rng(seed).random
+            generator = cupy.random.default_rng(seed)
+
+        def draw(shape: Shape, dtype: str) -> Array:
+            with self.gpu.current():
+                return generator.random(shape, dtype)
+
+        return draw
 
     def on_host(self, array: Array) -> bool:
         return False
@@ -92,14 +100,13 @@ class CupyBackend(KernelBackend):
         return array.data.ptr
 
     def empty(self, shape: Shape, dtype: str) -> Array:
-        return cupy.empty(shape, dtype)
+        with self.gpu.current():
+            return cupy.empty(shape, dtype)
 
     def view(self, buffer: Buffer) -> Array:
         dtype, shape, strides = buffer.form
         assert shape is not None
-        size = (
-            sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True)) + np.dtype(dtype).itemsize
-        )
+        size = sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True)) + ITEMSIZE[dtype]
         memory = cupy.cuda.UnownedMemory(buffer.pointer, max(size, 0), None, self.gpu.index)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 

@@ -13,7 +13,8 @@ struct Schedule {
   Index chunk, width, blocks, max_iters, patience;
 };
 
-// The scratch memory begins with a Summary and a Team for each team, all zero. The blocks' links follow.
+// The scratch memory begins with a Summary and a Team for each team, all zero.
+// The blocks' totals follow, and their links come last, since those may end between two doubles.
 struct Summary {
   unsigned finished, iterations, residual, fell_back;
 };
@@ -23,8 +24,9 @@ struct Team {
   unsigned long long arrived, distance, chaos, early_chaos;
 };
 
-// A rerun looks for a merge at MARKS steps of its chunk, ever further apart.
-constexpr int MARKS = 16;
+// A rerun looks for a merge at MARKS steps of its chunk, ever further apart. Each mark keeps totals in local
+// memory, which the driver reserves for every thread that the device could hold, so many totals mean few marks.
+constexpr int MARKS = TOTALS <= 16 ? 16 : TOTALS <= 64 ? 4 : 1;
 INLINE Index next_mark(Index mark) { return mark + (mark < 64 ? 16 : mark / 32 * 16); }
 
 // What a chunk keeps from run to run: its link, its state at each mark, and its totals between marks.
@@ -118,7 +120,7 @@ INLINE void wait_for_team(Team* team, Index blocks, unsigned long long& expected
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     shooting(const Words words, const Layout layout, float* status, char* scratch, const Schedule schedule) {
-  __shared__ Link shared[THREADS];
+  alignas(double) __shared__ Link shared[THREADS];
   __shared__ unsigned long long tally;
   __shared__ unsigned worst;
 
@@ -131,8 +133,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   Summary* summary = reinterpret_cast<Summary*>(scratch);
   Team* team = reinterpret_cast<Team*>(summary + 1) + blockIdx.x / blocks;
-  Link* published = reinterpret_cast<Link*>(reinterpret_cast<Team*>(summary + 1) + teams);
-  published += (blockIdx.x - block) * width + column;
+  double* all_totals = reinterpret_cast<double*>(reinterpret_cast<Team*>(summary + 1) + teams);
+  const Index own_lane = (blockIdx.x - block) * width + column;  // As the team's first block posts it.
+  Link* published = reinterpret_cast<Link*>(all_totals + Index(gridDim.x) * width * TOTALS) + own_lane;
 
   const Cell cell(words, layout, Place(layout, lane < layout.lanes ? lane : 0, 0));
   State origin = cell.first(), start = origin;
@@ -199,8 +202,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Totals mine = {};
     for (int segment = 0; live && segment < record.segments; ++segment) mine.add(record.totals[segment]);
     double* sums = reinterpret_cast<double*>(shared);
-    volatile double* posted = reinterpret_cast<double*>(published - (blockIdx.x - block) * width - column + gridDim.x * width);
-    posted += ((blockIdx.x - block) * width + column) * TOTALS;
+    volatile double* posted = all_totals + own_lane * TOTALS;
     EACH(i, TOTALS) {
       __syncthreads();
       sums[threadIdx.x] = mine.values[i];
