@@ -12,7 +12,8 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
+#define __builtin_assume(claim) ((claim) ? (void)0 : abort())
 #define __shared__ static thread_local
 using Half = _Float16;
 
@@ -30,6 +31,7 @@ inline double __longlong_as_double(long long x) { return same_bits<double>(x); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
+inline void prefetch(const char*) {}
 inline void idle() { sched_yield(); }
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 template <class T> T atomicAdd(T* to, T value) { return __atomic_fetch_add(to, value, __ATOMIC_SEQ_CST); }
@@ -56,6 +58,16 @@ inline int __syncthreads_or(int vote) {
   this_block->votes |= vote;
   __syncthreads();
   return this_block->outcome;
+}
+
+// Every thread of the block must take part.
+template <class T> T __shfl_xor_sync(unsigned, T value, int reach) {
+  static thread_local T offered[1024];
+  offered[threadIdx.x] = value;
+  __syncthreads();
+  value = offered[threadIdx.x ^ reach];
+  __syncthreads();
+  return value;
 }
 
 static void run_thread() {

@@ -31,12 +31,12 @@ from pararnn_xp.plugin import (
 )
 
 from . import _device
-from ._launch import MIN_RANK, kernel_for, scratch_bytes, shooting_launcher, signature_of, sweep_launcher
+from ._dense_block import blocks_each, dense_threads
+from ._launch import compile_ahead, scratch_bytes, shooting_launcher, sweep_launcher
 
 MAX_SHOOTING_SLOTS = 4  # Beyond this a link no longer fits in registers, and the core drives the sweeps.
 FULL_LANES = 256  # For each multiprocessor. With that many, the loop is bound by memory, not by latency.
 CHUNK = 128
-DENSE_BLOCKS = 4  # For each multiprocessor.
 MIN_DENSE_STEPS = 2048  # The loop finishes fewer in the time that the host takes to drive the passes.
 
 
@@ -135,8 +135,7 @@ class CupyBackend(KernelBackend):
 
     def compile_ahead(self, program: Program, forms: Sequence[Form]) -> None:
         if self._shoots_on_device(program) and program.channels < FULL_LANES * self.gpu.multiprocessors:
-            for shooting in (False, True):
-                kernel_for(self.gpu, program, signature_of(tuple(forms), MIN_RANK, shooting))
+            compile_ahead(self.gpu, program, forms, ["sweep", "shooting"])
 
     def choose(self, job: Job) -> Method:
         lanes = prod(job.batch) * job.program.channels
@@ -152,8 +151,9 @@ class CupyBackend(KernelBackend):
         return Shooting(patience=1 if speedup < 16 else 3 if speedup < 64 else 6)
 
     def chunk(self, job: Job) -> int:
-        if stage(job.program):
-            return max(CHUNK, job.steps * prod(job.batch) // (DENSE_BLOCKS * self.gpu.multiprocessors))
+        if staged := stage(job.program):
+            blocks = blocks_each(dense_threads(staged)) * self.gpu.multiprocessors
+            return max(CHUNK, job.steps // max(1, blocks // prod(job.batch)))
         return CHUNK if self._shoots_on_device(job.program) else max(CHUNK, super().chunk(job))
 
     def describe(self, job: Job) -> tuple[str | None, str]:

@@ -1,49 +1,18 @@
 """Generates the CUDA source of a dense cell's sweep."""
 
-from pararnn_xp.plugin import (
-    ITEMSIZE,
-    Matrix,
-    Product,
-    Program,
-    Run,
-    Stage,
-    Staged,
-    Units,
-    derived,
-    expand,
-    render,
-    stage,
-)
+from pararnn_xp.plugin import Graph, Matrix, Product, Program, Run, Stage, Staged, Units, expand, render
 
-from ._source import Arrays, Signature, block, header, read_source
-from ._target import TARGET, c_type
-
-MAX_THREADS, REGISTERS, MAX_HELD, OTHER_REGISTERS = 512, 65_536, 192, 40
+from ._arrays import Arrays, Signature
+from ._dense_block import Tiling, barriers, blocks_each, dense_threads, tilings
+from ._target import TARGET, block, c_type
 
 
-def dense_threads(staged: Staged) -> int:
-    widest = max([matrix.columns for matrix in staged.matrices] + [s.size for s in staged.step if isinstance(s, Units)])
-    return min(MAX_THREADS, -(-widest // 32) * 32)
-
-
-def _held(staged: Staged) -> list[Matrix]:
-    """The matrices that fit in registers, the first to be used first."""
-    threads, held = dense_threads(staged), []
-    room = min(MAX_HELD, REGISTERS // threads - OTHER_REGISTERS) * 4 // ITEMSIZE[staged.dtype]
-    for matrix in staged.matrices:
-        each = -(-matrix.rows // max(1, threads // matrix.columns)) * -(-matrix.columns // threads)
-        if matrix.operand is not None and each <= room:
-            held.append(matrix)
-            room -= each
-    return held
-
-
-class _Writer:
+class DenseCell:
     def __init__(self, program: Program, staged: Staged, signature: Signature) -> None:
-        self.staged, self.operands = staged, len(program.operands)
-        self.arrays = Arrays((*program.operands, *program.results), signature)
-        self.types = [c_type(dtype) for dtype in (*signature.storage, *(port.dtype for port in program.results))]
-        self.inputs = [at for at, port in enumerate(program.operands) if port.role == "input"]
+        self.staged, self.operands, self.threads = staged, len(program.operands), dense_threads(staged)
+        self.arrays = Arrays(program, signature)
+        self.types = [c_type(dtype) for dtype in self.arrays.dtypes]
+        self.inputs = {at: port.width for at, port in enumerate(program.operands) if port.role == "input"}
 
     def place(self, run: Run) -> str:
         at, array = f"{run.start} + {run.step} * i", run.array + self.operands * (run.space == "result")
@@ -60,65 +29,64 @@ class _Writer:
         lines += [f"{self.place(run)} = v{index};" for index, run in zip(graph.outputs, units.stores, strict=True)]
         return [f"FOR_UNITS(i, {units.size}) {{", *(f"  {line}" for line in lines), "}"]
 
-    def stages(self, stages: tuple[Stage, ...]) -> list[str]:
-        lines = []
-        for each in stages:
-            if isinstance(each, Product):
-                at = self.staged.matrices.index(each.matrix)
-                lines.append(
-                    f"weights{at}.multiply(get{at}, scratch + {each.source}, scratch + {each.target}, partial);"
-                )
-            else:
-                lines += self.units(each)
-            lines.append("__syncthreads();")
-        return lines
+    def stage(self, stage: Stage) -> list[str]:
+        if not isinstance(stage, Product):
+            return self.units(stage)
+        at = self.staged.matrices.index(stage.matrix)
+        return [f"weights{at}.multiply(scratch + {stage.source}, scratch + {stage.target});"]
 
-    def weights(self, at: int, matrix: Matrix) -> str:
-        value = "1"
+    def step(self) -> list[str]:
+        """Shares the inputs that were loaded ahead, loads the next, and runs the stages."""
+        sharing = [Units(width, Graph((), ()), (), (Run("operand", at, 0),)) for at, width in self.inputs.items()]
+        waiting = barriers([*sharing, *self.staged.step], self.threads)
+        parts = [[f"ahead{at}.each([&](int i, auto& value) {{ input{at}[i] = value; }});"] for at in self.inputs]
+        for last in parts[-1:]:  # Before any barrier, which the loads cannot be moved past.
+            last.append("look_ahead(t + 1);")
+        parts += map(self.stage, self.staged.step)
+        return [line for at, lines in enumerate(parts) for line in ["__syncthreads();"] * (at in waiting) + lines]
+
+    def weights(self, at: int, matrix: Matrix, tiling: Tiling) -> str:
+        kind, where = "float", "&ONE, 0, 0"
         if matrix.operand is not None:
-            value = self.arrays.value(
-                self.types[matrix.operand], matrix.operand, f"{matrix.start} + k * {matrix.down} + j * {matrix.across}"
-            )
-            value = value if self.types[matrix.operand] in ("float", "double") else f"float({value})"
-        kind = f"Weights<{matrix.rows}, {matrix.columns}, {str(matrix in _held(self.staged)).lower()}>"
-        return (
-            f"const auto get{at} = [&](int k, int j) {{ return Real({value}); }};\n  const {kind} weights{at}(get{at});"
-        )
+            kind, stride = self.types[matrix.operand], self.arrays.strides(matrix.operand)[0]
+            corner = self.arrays.address(matrix.operand, matrix.start)
+            where = f"{corner}, {matrix.down} * {stride}, {matrix.across} * {stride}"
+        sizes = f"{matrix.rows}, {matrix.columns}, {tiling.parts}, {int(tiling.held)}"
+        return f"const Weights<{kind}, {sizes}> weights{at}({where});"
 
     def source(self) -> str:
-        staged, arrays, types = self.staged, self.arrays, self.types
-        widths = {at: arrays.ports[at].width for at in self.inputs}
-        loads = [f"ahead{at}.load([&](int i) {{ return {arrays.value(types[at], at, 'i')}; }});" for at in self.inputs]
+        staged, arrays, types, inputs = self.staged, self.arrays, self.types, self.inputs
+        tiled = enumerate(zip(staged.matrices, tilings(staged, self.threads), strict=True))
+        loads = [
+            f"ahead{at}.each([&](int i, auto& value) {{ value = {arrays.value(types[at], at, 'i')}; }});"
+            for at in inputs
+        ]
+        prefetches = [f"ahead{at}.each([&](int i, auto&) {{ prefetch({arrays.address(at, 'i')}); }});" for at in inputs]
         return f"""
-extern "C" __global__ void __launch_bounds__(THREADS) sweep(const Words words, const Layout layout, float* status) {{
-  __shared__ Real scratch[{staged.scratch}], partial[THREADS];
-  {block((f"__shared__ {types[at]} input{at}[{width}];" for at, width in widths.items()), 2)}
-  {block((f"Ahead<{types[at]}, {width}> ahead{at};" for at, width in widths.items()), 2)}
+extern "C" __global__ void __launch_bounds__(THREADS, {blocks_each(self.threads)})
+    sweep(const Words words, const Layout layout, float* status) {{
+  alignas(16) __shared__ Real scratch[{staged.scratch}];
+  {block((f"__shared__ {types[at]} input{at}[{width}];" for at, width in inputs.items()), 2)}
+  {block((f"Ahead<{types[at]}, {width}> ahead{at};" for at, width in inputs.items()), 2)}
   if (blockIdx.x == 0 && threadIdx.x == 0 && status) EACH(i, 4) status[i] = i == 2;
   const Place place(layout, blockIdx.x % layout.lanes, blockIdx.x / layout.lanes);
   const Index chunk = place.chunk;
   {block((f"char* const {line}" for line in arrays.located()), 2)}
-  {block((self.weights(at, matrix) for at, matrix in enumerate(staged.matrices)), 2)}
-  const auto load = [&](Index t) {{
+  {block((self.weights(at, *each) for at, each in tiled), 2)}
+  const auto look_ahead = [&](Index t) {{
+    if (t >= layout.steps) return;
     {block(loads)}
+    t += PREFETCHED;
+    if (t + 1 >= layout.steps) return;  // A lagged input may have no last step.
+    {block(prefetches)}
   }};
-  {block(self.stages(staged.begin), 2)}
-  if (layout.steps > 0) load(0);
+  {block((line for stage in staged.begin for line in self.stage(stage)), 2)}
+  look_ahead(0);
+  __syncthreads();
   for (Index t = 0; t < layout.steps; ++t) {{
-    {block(f"ahead{at}.share(input{at});" for at in self.inputs)}
-    if (t + 1 < layout.steps) load(t + 1);
-    __syncthreads();
-    {block(self.stages(staged.step))}
+    {block(self.step())}
   }}
-  {block(self.stages(staged.end), 2)}
+  __syncthreads();
+  {block((line for stage in staged.end for line in self.stage(stage)), 2)}
 }}
 """
-
-
-@derived
-def dense_source(program: Program, signature: Signature) -> str:
-    staged = stage(program, signature.storage)
-    assert staged
-    writer = _Writer(program, staged, signature)
-    real = f"using Real = {c_type(staged.dtype)};\n"
-    return header(writer.arrays, dense_threads(staged)) + real + read_source("dense") + writer.source()

@@ -14,14 +14,14 @@ from pararnn_xp.plugin import cached_binary
 OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 
-def compile_source(source: str, architecture: int) -> bytes:
+def compile_source(source: str, architecture: int, *options: str) -> bytes:
     """Machine code; or, for a device that is newer than NVRTC, PTX for the driver to finish."""
     nvrtc = cupy.cuda.nvrtc
     known = max(each for each in nvrtc.getSupportedArchs() if each <= architecture)
     target = f"sm_{known}" if known == architecture else f"compute_{known}"
     program = nvrtc.createProgram(source, "cell.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture={target}"])
+        nvrtc.compileProgram(program, [*OPTIONS, *options, f"--gpu-architecture={target}"])
         return nvrtc.getCUBIN(program) if known == architecture else nvrtc.getPTX(program)
     except nvrtc.NVRTCError as error:
         raise BackendError(f"NVRTC could not compile a kernel:\n{nvrtc.getProgramLog(program)}") from error

@@ -2,30 +2,23 @@
 
 import struct
 import sys
-from dataclasses import replace
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
 from pararnn_xp import InputError, Shooting
-from pararnn_xp.plugin import ITEMSIZE, Form, Job, Launcher, Link, Program, Span, address, edge_of, stage, with_jacobian
+from pararnn_xp.plugin import ITEMSIZE, Form, Job, Launcher, Link, Program, Span, address, contiguous, edge_of, stage
 
-from ._dense_source import dense_source, dense_threads
+from ._arrays import WARP, Signature
+from ._cell import with_guess
+from ._dense_block import ceil, dense_threads
 from ._device import Device, Kernel
-from ._source import Signature, block_threads, source
+from ._source import block_threads, source
 
 MIN_RANK = 2  # Batch and channels, so that a batch of one needs no kernel of its own.
-WARP = 32
 MAX_BLOCKS_EACH = 16  # Of a multiprocessor. This bounds the scratch memory before any kernel is compiled.
 SUMMARY_BYTES, TEAM_BYTES = 16, 32
 NULL = bytes(8)
-
-
-def _ceil(size: int, part: int) -> int:
-    return -(-size // part)
-
-
-def signature_of(forms: tuple[Form, ...], rank: int, shooting: bool) -> Signature:
-    return Signature(tuple(form.dtype for form in forms), tuple(form.shape is None for form in forms), rank, shooting)
 
 
 def _layout(program: Program, span: Span, forms: tuple[Form, ...]) -> tuple[bytes, int]:
@@ -46,19 +39,30 @@ def _layout(program: Program, span: Span, forms: tuple[Form, ...]) -> tuple[byte
 
 
 def kernel_for(device: Device, program: Program, signature: Signature) -> Kernel:
-    if stage(program):
-        return device.kernel(dense_source(program, signature), "sweep")
-    return device.kernel(source(program, signature), "shooting" if signature.shooting else "sweep")
+    return device.kernel(source(program, signature), signature.kernel)
+
+
+def compile_ahead(device: Device, program: Program, operands: Sequence[Form], kernels: Sequence[str]) -> None:
+    """For operands that lie in memory as these do, at any batch size and length."""
+    timed = [
+        form.shape[-2]
+        for form, port in zip(operands, program.operands, strict=True)
+        if form.shape and port.role == "input"
+    ]
+    steps = max(timed, default=1)
+    forms = [*operands, *(contiguous((steps, program.extent(port)), port.dtype) for port in program.results)]
+    for kernel in kernels:
+        kernel_for(device, program, Signature.of(kernel, program, forms, steps, MIN_RANK))
 
 
 def sweep_launcher(device: Device, program: Program, span: Span, forms: tuple[Form, ...]) -> Launcher:
     """The launcher writes the loop's status too, if it is given an address for it."""
     layout, rank = _layout(program, span, forms)
-    kernel = kernel_for(device, program, signature_of(forms[: len(program.operands)], rank, False))
+    kernel = kernel_for(device, program, Signature.of("sweep", program, forms, span.length, rank))
     lanes, size = prod(span.batch) * program.channels * (span.chunks or 1), 8 * len(forms)
     # Small blocks spread few lanes over more multiprocessors.
     threads = block_threads(program, False) if lanes >= 8 * WARP * device.multiprocessors else WARP
-    blocks = _ceil(lanes, threads)
+    blocks = ceil(lanes, threads)
     if staged := stage(program, tuple(form.dtype for form in forms[: len(program.operands)])):
         blocks, threads = lanes, dense_threads(staged)
     return lambda words: kernel.launch(blocks, threads, (words[:size], layout, words[size : size + 8] or NULL))
@@ -77,8 +81,8 @@ class Grid(NamedTuple):
         assert isinstance(job.method, Shooting) and job.method.chunk
         lanes, threads = prod(job.batch) * job.program.channels, block_threads(job.program, True)
         width = min(WARP, 1 << (lanes - 1).bit_length())
-        teams = _ceil(lanes, width)
-        wanted = _ceil(job.steps, job.method.chunk * (threads // width))
+        teams = ceil(lanes, width)
+        wanted = ceil(job.steps, job.method.chunk * (threads // width))
         return Grid(threads, width, teams, max(1, min(wanted, resident // teams)))
 
     @property
@@ -96,14 +100,13 @@ def scratch_bytes(device: Device, job: Job) -> int:
 def shooting_launcher(device: Device, job: Job, forms: tuple[Form, ...]) -> Launcher:
     program, method = job.program, job.method
     assert isinstance(method, Shooting) and method.chunk
-    operands = len(forms) - len(program.results)
-    extended = with_jacobian(program, operands > len(program.operands))
-    layout, rank = _layout(replace(extended, results=program.results), Span.whole(job.batch, job.steps), forms)
-    kernel = kernel_for(device, program, signature_of(forms[:operands], rank, True))
+    extended = with_guess(program, len(forms) > len(program.operands) + len(program.results))
+    layout, rank = _layout(extended, Span.whole(job.batch, job.steps), forms)
+    kernel = kernel_for(device, program, Signature.of("shooting", extended, forms, job.steps, rank))
     resident = min(kernel.resident_blocks(block_threads(program, True)), MAX_BLOCKS_EACH * device.multiprocessors)
     grid = Grid.of(job, resident)
-    shortest = _ceil(job.steps, grid.blocks * grid.threads // grid.width)
-    chunk = method.chunk if shortest <= method.chunk else _ceil(shortest, 16) * 16
+    shortest = ceil(job.steps, grid.blocks * grid.threads // grid.width)
+    chunk = method.chunk if shortest <= method.chunk else ceil(shortest, 16) * 16
     schedule = struct.pack("5q", chunk, grid.width, grid.blocks, method.max_iters, method.patience)
     size = 8 * len(forms)
 

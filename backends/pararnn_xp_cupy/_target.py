@@ -2,9 +2,10 @@
 
 import math
 import struct
+from collections.abc import Iterable
 from typing import Any
 
-from pararnn_xp.plugin import FLOATS, Node, Target, Tracer
+from pararnn_xp.plugin import FLOATS, Graph, Node, Target, Tracer
 
 _TYPES = {"bool": "bool", "float16": "Half", "bfloat16": "BFloat", "float32": "float", "float64": "double"}
 _INTEGERS = {"8": "char", "16": "short", "32": "int", "64": "long long"}
@@ -31,8 +32,14 @@ _EXPRESSIONS = {
     "cast": "{0}",
     "abs": "fabs({0})",
     "round": "rint({0})",
+    "subtract_from_product": "fma({0}, {1}, -{2})",
+    "subtract_product": "fma(-{0}, {1}, {2})",
 }
 _FOR_INTEGERS = {"abs": "{0} < 0 ? -{0} : {0}", "quotient": "{1} ? {0} / {1} : 0", "fmod": "{1} ? {0} % {1} : 0"}
+
+
+def block(lines: Iterable[str], indent: int = 4) -> str:
+    return ("\n" + " " * indent).join(lines)
 
 
 def c_type(dtype: str) -> str:
@@ -66,3 +73,19 @@ def _sigmoid(xp: Any, x: Tracer) -> Tracer:
 
 
 TARGET = Target({"sigmoid": _sigmoid}, _statement)
+_FUSIONS = {"add": ("fma", "fma"), "subtract": ("subtract_from_product", "subtract_product")}
+
+
+def fused(graph: Graph, exact: int) -> Graph:
+    """The graph with fused multiply-adds wherever they cannot change its first `exact` outputs."""
+    nodes, needed = list(graph.nodes), set(graph.outputs[:exact])
+    for index, node in reversed(list(enumerate(nodes))):
+        if index in needed:
+            needed.update(node.args)
+        elif node.op in _FUSIONS and node.dtype in FLOATS:
+            for side, arg in enumerate(node.args):
+                if nodes[arg].op == "multiply":
+                    nodes[index] = node._replace(
+                        op=_FUSIONS[node.op][side], args=(*nodes[arg].args, node.args[1 - side])
+                    )
+    return Graph(nodes, graph.outputs)

@@ -1,18 +1,25 @@
 // One thread's walk through time.
 
+// A lagged input has its edge at the first or the last of all steps, so never inside a group.
+INLINE void load_group(const Cell& cell, Index t, Inputs* group) {
+  EACH(u, AHEAD) group[u] = cell.load(t + u, u == 0 || u == AHEAD - 1);
+}
+
 // Calls `step(t, inputs)` for each t from `first` to `stop`, loading AHEAD steps ahead of those being
 // computed. After each such group it calls `check(t, steps)`, and gives up if that is false.
 template <class Step, class Check>
 INLINE void walk(const Cell& cell, Index first, Index stop, Step step, Check check) {
   Inputs now[AHEAD], next[AHEAD];
-  Index t = first;
-  if (stop - t >= AHEAD) EACH(u, AHEAD) next[u] = cell.load(t + u);
-  while (stop - t >= AHEAD) {
+  Index t = first - AHEAD;
+  // The first turn only loads. Without a test between them, the assembler would put the steps before the loads
+  // to save registers, and every group would wait for memory.
+  for (; stop - t >= AHEAD; t += AHEAD) {
+    if (stop - t >= 2 * AHEAD) load_group(cell, t + AHEAD, next);
+    if (t >= first) {
+      EACH(u, AHEAD) step(t + u, now[u]);
+      if (!check(t + AHEAD, AHEAD)) return;
+    }
     EACH(u, AHEAD) now[u] = next[u];
-    if (stop - t >= 2 * AHEAD) EACH(u, AHEAD) next[u] = cell.load(t + AHEAD + u);
-    EACH(u, AHEAD) step(t + u, now[u]);
-    t += AHEAD;
-    if (!check(t, AHEAD)) return;
   }
   if constexpr (AHEAD == 1) return;  // Nothing is left, and a large step is slow to compile twice.
   const int spare = stop - t;

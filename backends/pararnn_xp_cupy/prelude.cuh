@@ -16,6 +16,8 @@ INLINE float fast_reciprocal(float x) {
   return y;
 }
 
+INLINE void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
+
 INLINE void idle() {}
 
 struct Half {
@@ -43,7 +45,15 @@ struct BFloat {
     bits = x != x ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
 #endif
   }
-  INLINE explicit operator float() const { return from_bits(unsigned(bits) << 16); }
+  INLINE explicit operator float() const {
+#ifdef __CUDA_ARCH__
+    float x;
+    asm("mov.b32 %0, {0, %1};" : "=f"(x) : "h"(bits));  // One instruction, where a shift takes two.
+    return x;
+#else
+    return from_bits(unsigned(bits) << 16);
+#endif
+  }
 };
 
 // Where an array's elements are, in bytes. A lagged input reads its edge at one step of one chunk.
@@ -57,9 +67,9 @@ struct Layout {
   Access arrays[ARRAYS];
 };
 
-// The address of each array, or a number itself.
+// The address of each array, or the bits of a number. As pointers, they are known to lead to global memory.
 struct Words {
-  Index at[WORDS];
+  char* at[WORDS];
 };
 
 struct Place {
@@ -73,13 +83,9 @@ struct Place {
     index[0] = lane;
   }
 
-  INLINE char* in(Index address, const Access& array) const {
+  INLINE char* in(char* address, const Access& array) const {
     address += array.offset + chunk * array.chunk;
     EACH(i, RANK) address += index[i] * array.lanes[i];
-    return reinterpret_cast<char*>(address);
+    return address;
   }
 };
-
-template <class T> INLINE T* element(char* lane, const Access& array, int column, Index step = 0) {
-  return reinterpret_cast<T*>(lane + column * array.column + step * array.time);
-}

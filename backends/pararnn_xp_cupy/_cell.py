@@ -1,0 +1,140 @@
+"""Prints the struct `Cell`: one lane's view of a program, which every schedule for small cells is built on."""
+
+from collections import Counter
+from dataclasses import replace
+
+from pararnn_xp.plugin import ITEMSIZE, Program, Stages, derived, expand, render, unroll, with_jacobian
+
+from ._arrays import Arrays, Signature
+from ._target import TARGET, block, c_type, fused
+
+MAX_AHEAD = 16
+AHEAD_BYTES = 192  # Of registers, for the inputs that are loaded ahead.
+AHEAD_OPERATIONS = 1600  # In the unrolled loop, which should stay in the instruction cache.
+
+
+@derived
+def with_guess(program: Program, guessed: bool) -> Program:
+    """A program whose ports are the arrays of a kernel that iterates. Its graph has one output more."""
+    return replace(with_jacobian(program, guessed), results=program.results)
+
+
+class Cell:
+    def __init__(self, program: Program, signature: Signature) -> None:
+        operands, linked = len(signature.storage), signature.kernel != "sweep"
+        self.guessed = range(len(program.operands), operands)
+        code = unroll(with_jacobian(program, bool(self.guessed)) if linked else program, signature.storage)
+        self.arrays = Arrays(with_guess(program, True) if self.guessed else program, signature)
+        self.ports = self.arrays.ports
+        exact = sum(port.width for port in program.results)  # The Jacobian follows, whose last bits do not matter.
+        self.graph = graph = fused(expand(code.graph, TARGET), exact)
+        self.loads = dict(zip(graph.inputs, code.loads, strict=True))
+        self.stores: dict[str, list[tuple[int, int, int]]] = {"state": [], "output": [], "total": [], "jacobian": []}
+        for index, (result, column) in zip(graph.outputs, code.stores, strict=True):
+            role = self.ports[operands + result].role if operands + result < len(self.ports) else "jacobian"
+            self.stores[role].append((index, operands + result, column))
+
+        self.stages = Stages(graph)
+        self.counts: Counter[str] = Counter()
+        self.slots = []  # The state's slots are kept in one array for each type.
+        for index in graph.with_role("state"):
+            dtype = graph.nodes[index].dtype
+            self.slots.append(f"state.of_{dtype}[{self.counts[dtype]}]")
+            self.counts[dtype] += 1
+
+    def type(self, index: int) -> str:
+        return c_type(self.graph.nodes[index].dtype)
+
+    def read(self, index: int) -> str:
+        return self.arrays.value(self.type(index), *self.loads[index], "may_be_edge")
+
+    def write(self, store: tuple[int, int, int], value: str) -> str:
+        index, array, column = store
+        return f"{self.arrays.value(self.type(index), array, column)} = {value};"
+
+    def guess(self, index: int, slot: str, array: int, column: int) -> str:
+        value = self.arrays.value(self.type(index), array, column)
+        return f"if (isfinite({value})) {slot} = {value};"
+
+    def ahead(self) -> int:
+        size = sum(max(4, ITEMSIZE[self.graph.nodes[index].dtype]) for index in self.graph.with_role("input"))
+        operations = 1 + self.stages.operations + 4 * len(self.stores["output"])
+        most = min(MAX_AHEAD, AHEAD_BYTES // max(size, 1), AHEAD_OPERATIONS // operations)
+        return 1 << max(most, 1).bit_length() - 1
+
+    def types(self) -> str:
+        inputs, totals = self.graph.with_role("input"), self.stores["total"]
+        real = next(iter(self.counts), "float32")
+        return f"""
+constexpr int AHEAD = {self.ahead()}, TOTALS = {len(totals)};
+struct State {{
+  {block((f"{c_type(dtype)} of_{dtype}[{count}];" for dtype, count in self.counts.items()), 2)}
+  {f"INLINE {c_type(real)}* slots() {{ return of_{real}; }}" if self.counts else ""}
+}};
+struct Inputs {{
+  {block((f"{self.type(index)} v{index};" for index in inputs), 2)}
+}};
+// Totals are summed over a group of steps in their own type, and from there on in float64.
+struct Terms {{
+  {block((f"{self.type(index)} t{at};" for at, (index, _, _) in enumerate(totals)), 2)}
+}};
+struct Totals {{
+  {f"double values[{len(totals)}];" if totals else "static constexpr double* values = nullptr;"}
+  INLINE void add(const Totals& other) {{ EACH(i, TOTALS) values[i] += other.values[i]; }}
+  INLINE void absorb(Terms& terms) {{
+    {block(f"values[{at}] += terms.t{at};" for at in range(len(totals)))}
+    terms = {{}};
+  }}
+}};"""
+
+    def source(self) -> str:
+        graph, stores = self.graph, self.stores
+        state, inputs = list(zip(graph.with_role("state"), self.slots, strict=True)), graph.with_role("input")
+        finals = list(zip(stores["state"], self.slots, strict=True))
+        columns = [(array, column) for array in self.guessed for column in range(self.ports[array].width)]
+        guesses = [self.guess(*part, *column) for part, column in zip(state, columns, strict=False)]
+        return f"""{self.types()}
+struct Cell {{
+  const Layout& layout;
+  const Index chunk;
+  {block((f"char* at{array};" for array in self.arrays.in_memory), 2)}
+  {block((f"{self.type(index)} fixed{index};" for index in self.stages.kept), 2)}
+
+  INLINE Cell(const Words& words, const Layout& layout, const Place& place) : layout(layout), chunk(place.chunk) {{
+    {block(self.arrays.located())}
+    {block(f"const {self.type(index)} v{index} = {self.read(index)};" for index in graph.with_role("param"))}
+    {block(render(graph, TARGET, self.stages.before))}
+    {block(f"fixed{index} = v{index};" for index in self.stages.kept)}
+  }}
+  INLINE State first() const {{
+    State state;
+    {block(f"{slot} = {self.read(index)};" for index, slot in state)}
+    return state;
+  }}
+  INLINE void guess(State& state, Index t) const {{
+    {block(guesses)}
+  }}
+  INLINE Inputs load(Index t, bool may_be_edge = true) const {{
+    Inputs inputs;
+    {block(f"inputs.v{index} = {self.read(index)};" for index in inputs)}
+    return inputs;
+  }}
+  template <class T = float>
+  INLINE void step(State& state, const Inputs& inputs, Index t, Terms& terms, T* jacobian = nullptr) const {{
+    {block(f"const auto v{index} = {slot};" for index, slot in state)}
+    {block(f"const auto v{index} = inputs.v{index};" for index in inputs)}
+    {block(f"const auto v{index} = fixed{index};" for index in self.stages.kept)}
+    {block(render(graph, TARGET, self.stages.each_step))}
+    {block(f"{slot} = v{index};" for (index, _, _), slot in finals)}
+    {block(self.write(store, f"v{store[0]}") for store in stores["output"])}
+    {block(f"terms.t{at} += v{index};" for at, (index, _, _) in enumerate(stores["total"]))}
+    {block(f"if (jacobian) jacobian[{column}] = v{index};" for index, _, column in stores["jacobian"])}
+  }}
+  INLINE void store_state(const State& state) const {{
+    {block(self.write(store, slot) for store, slot in finals)}
+  }}
+  INLINE void store_totals(const Totals& totals) const {{
+    {block(self.write(store, f"totals.values[{at}]") for at, store in enumerate(stores["total"]))}
+  }}
+}};
+"""
