@@ -32,7 +32,15 @@ from pararnn_xp.plugin import (
 
 from . import _device
 from ._dense_block import blocks_each, dense_threads
-from ._launch import compile_ahead, scratch_bytes, shooting_launcher, sweep_launcher
+from ._launch import (
+    Grid,
+    can_use_windows,
+    compile_ahead,
+    scratch_bytes,
+    shooting_launcher,
+    sweep_launcher,
+    window_chunk,
+)
 
 MAX_SHOOTING_SLOTS = 4  # Beyond this a link no longer fits in registers, and the core drives the sweeps.
 FULL_LANES = 256  # For each multiprocessor. With that many, the loop is bound by memory, not by latency.
@@ -135,7 +143,7 @@ class CupyBackend(KernelBackend):
 
     def compile_ahead(self, program: Program, forms: Sequence[Form]) -> None:
         if self._shoots_on_device(program) and program.channels < FULL_LANES * self.gpu.multiprocessors:
-            compile_ahead(self.gpu, program, forms, ["sweep", "shooting"])
+            compile_ahead(self.gpu, program, forms, ["sweep", "shooting", *["windows"] * can_use_windows(program)])
 
     def choose(self, job: Job) -> Method:
         lanes = prod(job.batch) * job.program.channels
@@ -154,11 +162,14 @@ class CupyBackend(KernelBackend):
         if staged := stage(job.program):
             blocks = blocks_each(dense_threads(staged)) * self.gpu.multiprocessors
             return max(CHUNK, job.steps // max(1, blocks // prod(job.batch)))
-        return CHUNK if self._shoots_on_device(job.program) else max(CHUNK, super().chunk(job))
+        if self._shoots_on_device(job.program):
+            return window_chunk(self.gpu, job) or CHUNK
+        return max(CHUNK, super().chunk(job))
 
     def describe(self, job: Job) -> tuple[str | None, str]:
         if not self.has_kernels(job):
             return super().describe(job)
         if isinstance(job.method, Sequential) or self.scratch_bytes(job):
-            return (f"generated CUDA kernel `{job.method.name}`", "it is one launch, and the host waits for nothing")
+            name = Grid.largest(self.gpu, job).kernel if isinstance(job.method, Shooting) else "sequential"
+            return (f"generated CUDA kernel `{name}`", "it is one launch, and the host waits for nothing")
         return "generated CUDA sweeps", "the host reads one flag after each iteration"

@@ -19,13 +19,24 @@ def with_guess(program: Program, guessed: bool) -> Program:
     return replace(with_jacobian(program, guessed), results=program.results)
 
 
+@derived
+def steps_ahead(program: Program, linked: bool) -> int:
+    """How many steps make a group, whose inputs are loaded together. A kernel that is `linked` has a Jacobian."""
+    whole = with_jacobian(program, False) if linked else program
+    graph = expand(unroll(whole, tuple(port.dtype for port in program.operands)).graph, TARGET)
+    size = sum(max(4, ITEMSIZE[graph.nodes[index].dtype]) for index in graph.with_role("input"))
+    operations = 1 + Stages(graph).operations + 4 * sum(port.width for port in program.results if port.role == "output")
+    most = min(MAX_AHEAD, AHEAD_BYTES // max(size, 1), AHEAD_OPERATIONS // operations)
+    return 1 << max(most, 1).bit_length() - 1
+
+
 class Cell:
     def __init__(self, program: Program, signature: Signature) -> None:
         operands, linked = len(signature.storage), signature.kernel != "sweep"
         self.guessed = range(len(program.operands), operands)
         code = unroll(with_jacobian(program, bool(self.guessed)) if linked else program, signature.storage)
         self.arrays = Arrays(with_guess(program, True) if self.guessed else program, signature)
-        self.ports = self.arrays.ports
+        self.ports, self.ahead = self.arrays.ports, steps_ahead(program, linked)
         exact = sum(port.width for port in program.results)  # The Jacobian follows, whose last bits do not matter.
         self.graph = graph = fused(expand(code.graph, TARGET), exact)
         self.loads = dict(zip(graph.inputs, code.loads, strict=True))
@@ -56,17 +67,11 @@ class Cell:
         value = self.arrays.value(self.type(index), array, column)
         return f"if (isfinite({value})) {slot} = {value};"
 
-    def ahead(self) -> int:
-        size = sum(max(4, ITEMSIZE[self.graph.nodes[index].dtype]) for index in self.graph.with_role("input"))
-        operations = 1 + self.stages.operations + 4 * len(self.stores["output"])
-        most = min(MAX_AHEAD, AHEAD_BYTES // max(size, 1), AHEAD_OPERATIONS // operations)
-        return 1 << max(most, 1).bit_length() - 1
-
     def types(self) -> str:
         inputs, totals = self.graph.with_role("input"), self.stores["total"]
         real = next(iter(self.counts), "float32")
         return f"""
-constexpr int AHEAD = {self.ahead()}, TOTALS = {len(totals)};
+constexpr int AHEAD = {self.ahead}, TOTALS = {len(totals)};
 struct State {{
   {block((f"{c_type(dtype)} of_{dtype}[{count}];" for dtype, count in self.counts.items()), 2)}
   {f"INLINE {c_type(real)}* slots() {{ return of_{real}; }}" if self.counts else ""}
@@ -120,13 +125,14 @@ struct Cell {{
     return inputs;
   }}
   template <class T = float>
-  INLINE void step(State& state, const Inputs& inputs, Index t, Terms& terms, T* jacobian = nullptr) const {{
+  INLINE void step(State& state, const Inputs& inputs, Index t, Terms& terms,
+                   bool stores = true, T* jacobian = nullptr) const {{
     {block(f"const auto v{index} = {slot};" for index, slot in state)}
     {block(f"const auto v{index} = inputs.v{index};" for index in inputs)}
     {block(f"const auto v{index} = fixed{index};" for index in self.stages.kept)}
     {block(render(graph, TARGET, self.stages.each_step))}
     {block(f"{slot} = v{index};" for (index, _, _), slot in finals)}
-    {block(self.write(store, f"v{store[0]}") for store in stores["output"])}
+    {block("if (stores) " + self.write(store, f"v{store[0]}") for store in stores["output"])}
     {block(f"terms.t{at} += v{index};" for at, (index, _, _) in enumerate(stores["total"]))}
     {block(f"if (jacobian) jacobian[{column}] = v{index};" for index, _, column in stores["jacobian"])}
   }}

@@ -69,5 +69,5 @@ def source(program: Program, signature: Signature) -> str:
         real = f"using Real = {c_type(staged.dtype)};\n"
         return _header(dense.arrays, dense.threads) + real + _read("dense") + dense.source()
     cell, linked = Cell(program, signature), signature.kernel != "sweep"
-    schedule = _rule(program) + _read(signature.kernel) if linked else _read("sweep")
+    schedule = _rule(program) + _read("links", signature.kernel) if linked else _read("sweep")
     return _header(cell.arrays, block_threads(program, linked)) + cell.source() + _read("loop") + schedule

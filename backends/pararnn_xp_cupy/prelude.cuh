@@ -2,6 +2,7 @@
 #define INLINE __device__ __forceinline__
 #define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
 using Index = long long;
+constexpr int WARP = 32;
 
 #ifdef __CUDACC__  // Elsewhere, whoever compiles this supplies these.
 INLINE float fast_exp2(float x) {

@@ -1,23 +1,8 @@
-// Shooting in one launch, with convergence decided on the device. The acceptance rule (`blank`, `advance`,
-// `compose`, `judge`, `merges` and `splice`) is generated from the core's; this is the loop around it.
+// Shooting in one launch, with convergence decided on the device. A thread runs one chunk of one lane. A team of
+// `blocks` blocks covers all of time for its lanes, and iterates apart from the other teams.
 //
-// A thread runs one chunk of one lane. A block holds `width` lanes of THREADS / width consecutive chunks.
-// A team of `blocks` blocks covers all of time for those lanes, and iterates apart from the other teams.
-
-struct Link {
-  Real values[LINK];
-  INLINE Real* end() { return values + SLOTS; }
-};
-
-struct Schedule {
-  Index chunk, width, blocks, max_iters, patience;
-};
-
-// The scratch memory begins with a Summary and a Team for each team, all zero.
-// The blocks' totals follow, and their links come last, since those may end between two doubles.
-struct Summary {
-  unsigned finished, iterations, residual, fell_back;
-};
+// After the Summary, the scratch memory has a Team for each team, all zero. The blocks' totals follow, and their
+// links come last, since those may end between two doubles.
 
 // These only grow, so that nothing has to be cleared between passes.
 struct Team {
@@ -37,62 +22,44 @@ struct Record {
   int segments;
 };
 
-INLINE void run_chunk(const Cell& cell, Index first, Index stop, const Real* start, bool rerun, Record& record) {
-  State state;
-  Link link;
-  Real product[SLOTS * SLOTS];  // Of the Jacobians of a group of steps. Links are kept once a group.
-  Terms group = {};
+INLINE void run_chunk(const Cell& cell, Index first, Index stop, const State& start, bool rerun, Record& record) {
+  Run run(start);
   Totals totals = {};
   Index mark = next_mark(0);
   int segment = 0;
   bool merged = false;
   const Real slack = SLACK;
-  EACH(i, SLOTS) state.slots()[i] = start[i];
-  EACH(i, SLOTS * SLOTS) product[i] = i % (SLOTS + 1) == 0;
-  blank(start, link.values);
 
-  auto step = [&](Index t, const Inputs& inputs) {
-    Real jacobian[SLOTS * SLOTS], next[SLOTS * SLOTS];
-    cell.step(state, inputs, t, group, jacobian);
-    EACH(i, SLOTS) EACH(j, SLOTS) {
-      Real sum = jacobian[i * SLOTS] * product[j];
-      EACH(k, SLOTS - 1) sum = fma(jacobian[i * SLOTS + k + 1], product[(k + 1) * SLOTS + j], sum);
-      next[i * SLOTS + j] = sum;
-    }
-    EACH(i, SLOTS * SLOTS) product[i] = next[i];
-  };
   auto check = [&](Index t, int steps) {
-    const Real count = steps;
-    advance(link.values, state.slots(), product, &count, link.values);
-    EACH(i, SLOTS * SLOTS) product[i] = i % (SLOTS + 1) == 0;
-    totals.absorb(group);
+    run.end_group(steps);
+    totals.absorb(run.terms);
     if (t - first != mark || t == stop || segment == MARKS) return true;
     Real meets = 0;
-    if (rerun) merges(link.values, record.marked[segment], &slack, &meets);
-    EACH(i, SLOTS) record.marked[segment][i] = state.slots()[i];
+    if (rerun) merges(run.link.values, record.marked[segment], &slack, &meets);
+    EACH(i, SLOTS) record.marked[segment][i] = run.state.slots()[i];
     record.totals[segment++] = totals;
     totals = {}, mark = next_mark(mark), merged = meets != 0;
     return !merged;
   };
-  walk(cell, first, stop, step, check);
+  walk(cell, first, stop, [&](Index t, const Inputs& inputs) { run.step(cell, t, inputs); }, check);
 
   if (merged) {
-    splice(link.values, record.link.values, record.link.values);
+    splice(run.link.values, record.link.values, record.link.values);
   } else {
-    record.link = link, record.totals[segment] = totals, record.segments = segment + 1;
+    record.link = run.link, record.totals[segment] = totals, record.segments = segment + 1;
   }
 }
 
 // Composes each thread's link with those of the block's earlier chunks, in its lane, into `shared`.
-INLINE void scan_block(Link link, int width, Link* shared) {
+INLINE void scan_block(Link link, int width, Links<THREADS>& shared) {
   __syncthreads();
-  shared[threadIdx.x] = link;
+  shared.put(threadIdx.x, link);
   for (int reach = width; reach < THREADS; reach *= 2) {
     __syncthreads();
     const bool reaches = int(threadIdx.x) >= reach;
     if (reaches) compose(shared[threadIdx.x - reach].values, link.values, link.values);
     __syncthreads();
-    if (reaches) shared[threadIdx.x] = link;
+    if (reaches) shared.put(threadIdx.x, link);
   }
   __syncthreads();
 }
@@ -106,11 +73,10 @@ INLINE Link fetch(const volatile Link* from) {
 
 // A barrier for a team. The launch is cooperative, so all its blocks are running.
 INLINE void wait_for_team(Team* team, Index blocks, unsigned long long& expected) {
-  __threadfence();
   __syncthreads();
   expected += blocks;
   if (threadIdx.x == 0 && blocks > 1) {
-    __threadfence();
+    __threadfence();  // It covers what the whole block wrote before the barrier.
     atomicAdd(&team->arrived, 1ULL);
     while (*static_cast<volatile unsigned long long*>(&team->arrived) < expected) idle();
     __threadfence();
@@ -120,9 +86,8 @@ INLINE void wait_for_team(Team* team, Index blocks, unsigned long long& expected
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     shooting(const Words words, const Layout layout, float* status, char* scratch, const Schedule schedule) {
-  alignas(double) __shared__ Link shared[THREADS];
+  __shared__ Links<THREADS> shared;
   __shared__ unsigned long long tally;
-  __shared__ unsigned worst;
 
   const int width = schedule.width, column = threadIdx.x % width, row = threadIdx.x / width, rows = THREADS / width;
   const Index blocks = schedule.blocks, block = blockIdx.x % blocks, teams = gridDim.x / blocks;
@@ -149,7 +114,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   bool converged = false;
   int passes = 0;
   for (int strikes = 0; strikes < schedule.patience && passes < schedule.max_iters;) {
-    if (rejected != 0) run_chunk(cell, first, stop, start.slots(), passes > 0, record);
+    if (rejected != 0) run_chunk(cell, first, stop, start, passes > 0, record);
 
     // The link of all time before this chunk: the origin, the team's earlier blocks, this block's earlier chunks.
     Link before, within;
@@ -194,22 +159,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     lowest = distances < lowest ? distances : lowest;
   }
 
-  if (converged && live && stop == layout.steps) {
-    EACH(i, SLOTS) start.slots()[i] = record.link.end()[i];
-    cell.store_state(start);
-  }
+  if (converged && live && stop == layout.steps) cell.store_state(end_of(record.link));
   if (converged && TOTALS > 0) {  // Summed in a fixed order, over the block and then over the team.
     Totals mine = {};
     for (int segment = 0; live && segment < record.segments; ++segment) mine.add(record.totals[segment]);
-    double* sums = reinterpret_cast<double*>(shared);
+    sum_rows(mine, width, shared);
     volatile double* posted = all_totals + own_lane * TOTALS;
-    EACH(i, TOTALS) {
-      __syncthreads();
-      sums[threadIdx.x] = mine.values[i];
-      __syncthreads();
-      for (int other = 1; row == 0 && other < rows; ++other) mine.values[i] += sums[other * width + column];
-      if (row == 0 && block > 0) posted[block * width * TOTALS + i] = mine.values[i];
-    }
+    if (row == 0 && block > 0) EACH(i, TOTALS) posted[block * width * TOTALS + i] = mine.values[i];
     wait_for_team(team, blocks, seen.arrived);
     if (live && chunk == 0) {
       for (Index other = 1; other < blocks; ++other) EACH(i, TOTALS) mine.values[i] += posted[other * width * TOTALS + i];
@@ -217,19 +173,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   }
   if (!converged && live && chunk == 0) run_loop(cell, layout.steps);
-
-  // The last block to finish reports for all. Floats that are not negative are ordered as their bits are.
-  if (threadIdx.x == 0) worst = 0;
-  __syncthreads();
-  if (converged && residual > 0) atomicMax(&worst, __float_as_uint(float(residual)));
-  __syncthreads();
-  if (threadIdx.x > 0) return;
-  atomicMax(&summary->iterations, unsigned(passes));
-  atomicMax(&summary->residual, worst);
-  atomicMax(&summary->fell_back, unsigned(!converged));
-  __threadfence();
-  if (atomicAdd(&summary->finished, 1u) + 1 < gridDim.x) return;
-  __threadfence();
-  const volatile Summary* all = summary;
-  status[0] = all->iterations, status[1] = from_bits(all->residual), status[2] = 1, status[3] = all->fell_back;
+  report(summary, passes, residual, converged, status);
 }
