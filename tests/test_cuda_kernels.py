@@ -78,6 +78,19 @@ def test_their_gradients(cell, width):
         s.solves_with_gradients(*dense(s, cell, width, 5, "float64"), method="sequential")
 
 
+@pytest.mark.parametrize(
+    ("bias", "patience", "lengths", "falls_back"),
+    [(0, 1, None, False), (0, 1, 0, False), (6, 1, None, True), (6, 6, None, False)],
+)
+def test_a_long_memory_goes_to_the_loop_after_one_pass_if_there_is_no_patience(bias, patience, lengths, falls_back):
+    with emulating() as s:
+        h0, xs, params = diagonal_gru(s, 2, 2048, 7)
+        xs[..., :7] -= bias
+        lengths = None if lengths is None else np.array([lengths, 2048])
+        solution = s.solves(px.cells.para_gru, h0, xs, params, method=px.Shooting(patience=patience), lengths=lengths)
+    assert solution.fell_back == falls_back and (solution.iterations == 1) == falls_back
+
+
 def test_totals_after_an_odd_number_of_links():
     """One lane in three blocks. The totals are doubles, and a link is seven floats."""
 

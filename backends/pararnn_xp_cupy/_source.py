@@ -10,6 +10,7 @@ from pararnn_xp.plugin import (
     Program,
     derived,
     expand,
+    is_affine,
     render,
     rule,
     slack,
@@ -45,11 +46,12 @@ def _function(name: str, program: Program) -> str:
     return f"INLINE void {name}({', '.join(arguments)}) {{\n  {block(lines, 2)}\n}}\n"
 
 
-def _rule(program: Program) -> str:
+def _rule(program: Program, guessed: bool) -> str:
     dtype = program.state[0].dtype
     return (
         f"using Real = {c_type(dtype)};\nconstexpr int SLOTS = {program.slots}, LINK = {Link.width(program.slots)};\n"
         f"constexpr float SLACK = {slack(program, SHOOTING_SLACK)}, PROGRESS = {PROGRESS};\n"
+        f"constexpr bool STARTS_WELL = {int(guessed or is_affine(program))};\n"
     ) + "".join(_function(name, function) for name, function in rule(program.slots, dtype).items())
 
 
@@ -69,5 +71,5 @@ def source(program: Program, signature: Signature) -> str:
         real = f"using Real = {c_type(staged.dtype)};\n"
         return _header(dense.arrays, dense.threads) + real + _read("dense") + dense.source()
     cell, linked = Cell(program, signature), signature.kernel != "sweep"
-    schedule = _rule(program) + _read("links", signature.kernel) if linked else _read("sweep")
+    schedule = _rule(program, bool(cell.guessed)) + _read("links", signature.kernel) if linked else _read("sweep")
     return _header(cell.arrays, block_threads(program, linked)) + cell.source() + _read("loop") + schedule

@@ -6,7 +6,7 @@
 
 // These only grow, so that nothing has to be cleared between passes.
 struct Team {
-  unsigned long long arrived, distance, chaos, early_chaos;
+  unsigned long long arrived, distance, chaos, hopeless;
 };
 
 // A rerun looks for a merge at MARKS steps of its chunk, ever further apart. Each mark keeps totals in local
@@ -62,6 +62,18 @@ INLINE void scan_block(Link link, int width, Links<THREADS>& shared) {
     if (reaches) shared.put(threadIdx.x, link);
   }
   __syncthreads();
+}
+
+// Whether so much of a change outlasts the chunk that no rerun would merge, and Newton's method would need several
+// whole passes. With no patience, the loop is then faster. A state that is merely held, as in padding, needs none.
+INLINE bool remembers(Link link) {
+  bool found = false;
+  EACH(i, SLOTS) {
+    Real gain = 0;
+    EACH(j, SLOTS) gain += fabs(link.jacobian()[i * SLOTS + j]);
+    found |= gain > Real(0.05) && gain != 1;
+  }
+  return found;
 }
 
 // Another block wrote it, so it must not come from this multiprocessor's cache.
@@ -143,18 +155,21 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     // Distances are summed as integers, so that the order of the additions cannot change the outcome.
     if (rejected != 0) atomicAdd(&tally, 1 + static_cast<unsigned long long>(distance * Real(1LL << 32)));
-    const bool chaos = __syncthreads_or(chaotic != 0), early_chaos = __syncthreads_or(chaotic != 0 && chunk == 0);
+    // A wild guess can look chaotic, or seem to remember. Only the first chunk is known to be right.
+    const bool slow = !STARTS_WELL && schedule.patience == 1 && remembers(record.link);
+    const bool chaos = __syncthreads_or(chaotic != 0);
+    const bool hopeless = __syncthreads_or(live && chunk == 0 && (chaotic != 0 || slow));
     if (threadIdx.x == 0) {
       atomicAdd(&team->distance, tally);
       if (chaos) atomicAdd(&team->chaos, 1ULL);
-      if (early_chaos) atomicAdd(&team->early_chaos, 1ULL);
+      if (hopeless) atomicAdd(&team->hopeless, 1ULL);
     }
     wait_for_team(team, blocks, seen.arrived);
     const volatile Team* now = team;
     const unsigned long long distances = now->distance - seen.distance, chaotic_blocks = now->chaos - seen.chaos;
     seen.distance += distances, seen.chaos += chaotic_blocks;
     converged = distances == 0 && chaotic_blocks == 0;
-    if (distances == 0 || now->early_chaos) break;
+    if (distances == 0 || now->hopeless) break;
     strikes += float(distances) > PROGRESS * float(lowest);
     lowest = distances < lowest ? distances : lowest;
   }
