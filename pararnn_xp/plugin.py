@@ -14,25 +14,29 @@ from ._graph.dtypes import FLOATS, ITEMSIZE
 from ._graph.ir import Graph, Node
 from ._graph.tape import Tape
 from ._graph.tracer import Tracer
-from ._methods.links import PROGRESS, SHOOTING_SLACK, Link
+from ._methods.links import CHAOS, PROGRESS, SHOOTING_SLACK, Link
 from ._methods.options import Method, as_method
 from ._methods.programs import iteration_programs, rule, slack, with_jacobian
 from ._methods.scan import chunked_scan
 from ._methods.spans import Chunks, Span
 from ._methods.status import LOOP_STATUS
+from ._methods.twins import twin_rule
 from ._plan.affine import is_affine
 from ._plan.derivatives import with_results
+from ._plan.jacobian import is_continuous
 from ._plan.plan import plan_trace
-from ._plan.program import Port, Program, derived
+from ._plan.program import SMALL_SLOTS, Port, Program, derived
 from ._plan.stages import Matrix, Product, Run, Stage, Staged, Units, has_kernel, stage
 from ._plan.unroll import Unrolled, can_unroll, unroll
 
 __all__ = [
+    "CHAOS",
     "FLOATS",
     "ITEMSIZE",
     "LOOP_STATUS",
     "PROGRESS",
     "SHOOTING_SLACK",
+    "SMALL_SLOTS",
     "Access",
     "Addressing",
     "Array",
@@ -79,6 +83,7 @@ __all__ = [
     "expand",
     "has_kernel",
     "is_affine",
+    "is_continuous",
     "iteration_programs",
     "jvp",
     "kernels_for",
@@ -91,6 +96,7 @@ __all__ = [
     "slack",
     "stage",
     "stored_states",
+    "twin_rule",
     "unroll",
     "vjp",
     "vmap",

@@ -1,9 +1,9 @@
 // Enough of CUDA to run the generated kernels on a CPU. A block is a system thread, so that shared memory
 // is thread-local, and its CUDA threads are coroutines that yield to each other at every barrier.
 #include <pthread.h>
-#include <sched.h>
 #include <setjmp.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #include <math.h>
 #include <stdlib.h>
@@ -32,7 +32,7 @@ inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
 inline void prefetch(const char*) {}
-inline void idle() { sched_yield(); }
+inline void idle() { usleep(100); }
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 template <class T> T atomicAdd(T* to, T value) { return __atomic_fetch_add(to, value, __ATOMIC_SEQ_CST); }
 template <class T> void atomicMax(T* to, T value) {

@@ -61,10 +61,10 @@ class Kernel:
         return run
 
     def resident_blocks(self, threads):
-        return Device.resident
+        return Device.resident_threads // threads
 
     def launch(self, blocks, threads, structs, cooperative=False):
-        assert blocks > 0 and (blocks <= Device.resident or not cooperative)
+        assert blocks > 0 and (blocks <= self.resident_blocks(threads) or not cooperative)
         LAUNCHES.append(self.name)
         pointers = (ctypes.c_char_p * len(structs))(*structs)
         sizes = (ctypes.c_longlong * len(structs))(*map(len, structs))
@@ -72,7 +72,7 @@ class Kernel:
 
 
 class Device:
-    index, multiprocessors, resident = 0, 1, 4
+    index, multiprocessors, resident_threads = 0, 1, 512
     kernel = staticmethod(cache(Kernel))
     current = staticmethod(nullcontext)
 

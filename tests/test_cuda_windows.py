@@ -7,7 +7,7 @@ import torch
 from cuda_on_cpu import LAUNCHES, emulating
 from pararnn_xp_conformance import _oracle, parametrize_with_checks
 from pararnn_xp_conformance.checks._cells import affine, problem
-from pararnn_xp_cupy import _launch
+from pararnn_xp_cupy import _grid
 
 import pararnn_xp as px
 
@@ -23,7 +23,7 @@ HARD_INPUTS = [
 
 @pytest.fixture
 def for_any_lanes(monkeypatch):
-    monkeypatch.setattr(_launch, "WINDOW_LANES", 0)
+    monkeypatch.setattr(_grid, "WINDOW_LANES", 0)
     monkeypatch.setattr(cuda_on_cpu, "Device", type("Another", (cuda_on_cpu.Device,), {}))  # It has no launchers yet.
     LAUNCHES.clear()
 

@@ -1,12 +1,19 @@
 """How a kernel finds its operands and results in memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pararnn_xp.plugin import ITEMSIZE, Form, Port, Program, stage
 
 WARP = 32
 TIMED = ("input", "output")
+
+
+def with_guess(program: Program, operands: int) -> Program:
+    """The program with this many operands, for its ports alone. Those beyond its own are a guess at the states."""
+    guess = [port._replace(role="input") for port in program.state]
+    return replace(program, operands=(*program.operands, *guess)[:operands])
 
 
 class Signature(NamedTuple):
@@ -20,8 +27,9 @@ class Signature(NamedTuple):
 
     @staticmethod
     def of(kernel: str, program: Program, forms: Sequence[Form], steps: int, rank: int) -> "Signature":
-        """`forms` are those of the program's operands and then its results, in sequences of `steps` steps."""
-        operands, ports = forms[: len(program.operands)], (*program.operands, *program.results)
+        """`forms` are those of the operands, any guess and the results, in sequences of `steps` steps."""
+        operands = forms[: len(forms) - len(program.results)]
+        ports = (*with_guess(program, len(operands)).operands, *program.results)
         # Narrow cells are bound by latency whatever their addresses cost, and so share kernels between widths.
         wide = program.channels >= WARP or stage(program) is not None
         packed = (wide and _is_packed(program, *each, steps) for each in zip(ports, forms, strict=True))
@@ -42,7 +50,7 @@ class Arrays:
 
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program, self.signature = program, signature
-        self.ports = ports = (*program.operands, *program.results)
+        self.ports = ports = (*with_guess(program, len(signature.storage)).operands, *program.results)
         self.dtypes = (*signature.storage, *(port.dtype for port in program.results))
         self.in_memory = [at for at in range(len(ports)) if at >= len(signature.numbers) or not signature.numbers[at]]
 

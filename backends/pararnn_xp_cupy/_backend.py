@@ -24,28 +24,18 @@ from pararnn_xp.plugin import (
     Program,
     Shape,
     Span,
-    can_unroll,
     has_kernel,
     stage,
-    with_jacobian,
 )
 
 from . import _device
-from ._dense_block import blocks_each, dense_threads
-from ._launch import (
-    Grid,
-    can_use_windows,
-    compile_ahead,
-    scratch_bytes,
-    shooting_launcher,
-    sweep_launcher,
-    window_chunk,
-)
+from ._dense_block import blocks_each, ceil, dense_threads
+from ._grid import Grid, shooting_kernels, window_chunk
+from ._launch import compile_ahead, shooting_launcher, sweep_launcher
 
-MAX_SHOOTING_SLOTS = 4  # Beyond this a link no longer fits in registers, and the core drives the sweeps.
 FULL_LANES = 256  # For each multiprocessor. With that many, the loop is bound by memory, not by latency.
-CHUNK = 128
-MIN_DENSE_STEPS = 2048  # The loop finishes fewer in the time that the host takes to drive the passes.
+CHUNK, DENSE_CHUNK = 128, 64
+MIN_DRIVEN_STEPS = 2048  # The loop finishes fewer in the time that the host takes to drive the passes.
 
 
 @lru_cache(maxsize=256)
@@ -124,52 +114,59 @@ class CupyBackend(KernelBackend):
     def launcher(self, program: Program, span: Span, forms: tuple[Form, ...]) -> Launcher:
         return sweep_launcher(self.gpu, program, span, forms)
 
-    def _shoots_on_device(self, program: Program) -> bool:
-        return program.slots <= MAX_SHOOTING_SLOTS and not stage(program) and can_unroll(with_jacobian(program, False))
+    def _grid(self, job: Job) -> Grid | None:
+        """Of a resolved job that is shot in one launch."""
+        on_device = isinstance(job.method, Shooting) and shooting_kernels(job.program)
+        return Grid.of(job, self.gpu.multiprocessors) if on_device else None
 
     def scratch_bytes(self, job: Job) -> int:
-        on_device = isinstance(job.method, Shooting) and self._shoots_on_device(job.program)
-        return scratch_bytes(self.gpu, job) if on_device else 0
+        return grid.scratch_bytes(job.program) if (grid := self._grid(job)) else 0
+
+    def iteration_programs(self, program: Program, method: Method) -> list[Program]:
+        if isinstance(method, Shooting) and shooting_kernels(program):
+            return [program]
+        return super().iteration_programs(program, method)
 
     def solver(self, job: Job, forms: tuple[Form, ...]) -> Launcher | None:
         if isinstance(job.method, Sequential):
             return self.launcher(job.program, Span.whole(job.batch, job.steps), forms)
-        if isinstance(job.method, Shooting) and self._shoots_on_device(job.program):
-            return shooting_launcher(self.gpu, job, forms)
-        return None
+        return shooting_launcher(self.gpu, job, forms) if self._grid(job) else None
 
     def lanes_wanted(self) -> int:
         return 4 * FULL_LANES * self.gpu.multiprocessors
 
     def compile_ahead(self, program: Program, forms: Sequence[Form]) -> None:
-        if self._shoots_on_device(program) and program.channels < FULL_LANES * self.gpu.multiprocessors:
-            compile_ahead(self.gpu, program, forms, ["sweep", "shooting", *["windows"] * can_use_windows(program)])
+        if shooting_kernels(program) and program.channels < FULL_LANES * self.gpu.multiprocessors:
+            compile_ahead(self.gpu, program, forms, ["sweep", *shooting_kernels(program)])
 
     def choose(self, job: Job) -> Method:
-        lanes = prod(job.batch) * job.program.channels
+        lanes, on_device = prod(job.batch) * job.program.channels, shooting_kernels(job.program)
         if not has_kernel(job.program):
             return super().choose(job)
         if stage(job.program):
-            chunks = job.steps // self.chunk(job)
-            pays = chunks >= 8 and job.steps >= MIN_DENSE_STEPS and self.has_kernels(job._replace(method=Shooting()))
+            chunks = ceil(job.steps, self.chunk(job))
+            pays = chunks >= 8 and (
+                on_device or (job.steps >= MIN_DRIVEN_STEPS and self.has_kernels(job._replace(method=Shooting())))
+            )
             return Shooting(patience=1 if chunks < 32 else 2 if chunks < 256 else 4) if pays else Sequential()
         speedup = min(job.steps / CHUNK, FULL_LANES * self.gpu.multiprocessors / lanes)  # Of one pass, over the loop.
-        if speedup < 2 or not self._shoots_on_device(job.program):
+        if speedup < 2 or not on_device:
             return Sequential()
         return Shooting(patience=1 if speedup < 16 else 3 if speedup < 64 else 6)
 
     def chunk(self, job: Job) -> int:
+        on_device = shooting_kernels(job.program)
         if staged := stage(job.program):
             blocks = blocks_each(dense_threads(staged)) * self.gpu.multiprocessors
-            return max(CHUNK, job.steps // max(1, blocks // prod(job.batch)))
-        if self._shoots_on_device(job.program):
-            return window_chunk(self.gpu, job) or CHUNK
+            return max(DENSE_CHUNK if on_device else CHUNK, ceil(job.steps, max(1, blocks // prod(job.batch))))
+        if on_device:
+            return window_chunk(job, self.gpu.multiprocessors) or CHUNK
         return max(CHUNK, super().chunk(job))
 
     def describe(self, job: Job) -> tuple[str | None, str]:
         if not self.has_kernels(job):
             return super().describe(job)
-        if isinstance(job.method, Sequential) or self.scratch_bytes(job):
-            name = Grid.largest(self.gpu, job).kernel if isinstance(job.method, Shooting) else "sequential"
-            return (f"generated CUDA kernel `{name}`", "it is one launch, and the host waits for nothing")
+        if (grid := self._grid(job)) or isinstance(job.method, Sequential):
+            name = grid.kernel if grid else "sequential"
+            return f"generated CUDA kernel `{name}`", "it is one launch, and the host waits for nothing"
         return "generated CUDA sweeps", "the host reads one flag after each iteration"

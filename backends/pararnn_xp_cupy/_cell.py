@@ -1,7 +1,6 @@
 """Prints the struct `Cell`: one lane's view of a program, which every schedule for small cells is built on."""
 
 from collections import Counter
-from dataclasses import replace
 
 from pararnn_xp.plugin import ITEMSIZE, Program, Stages, derived, expand, render, unroll, with_jacobian
 
@@ -11,12 +10,6 @@ from ._target import TARGET, block, c_type, fused
 MAX_AHEAD = 16
 AHEAD_BYTES = 192  # Of registers, for the inputs that are loaded ahead.
 AHEAD_OPERATIONS = 1600  # In the unrolled loop, which should stay in the instruction cache.
-
-
-@derived
-def with_guess(program: Program, guessed: bool) -> Program:
-    """A program whose ports are the arrays of a kernel that iterates. Its graph has one output more."""
-    return replace(with_jacobian(program, guessed), results=program.results)
 
 
 @derived
@@ -35,7 +28,7 @@ class Cell:
         operands, linked = len(signature.storage), signature.kernel != "sweep"
         self.guessed = range(len(program.operands), operands)
         code = unroll(with_jacobian(program, bool(self.guessed)) if linked else program, signature.storage)
-        self.arrays = Arrays(with_guess(program, True) if self.guessed else program, signature)
+        self.arrays = Arrays(program, signature)
         self.ports, self.ahead = self.arrays.ports, steps_ahead(program, linked)
         exact = sum(port.width for port in program.results)  # The Jacobian follows, whose last bits do not matter.
         self.graph = graph = fused(expand(code.graph, TARGET), exact)

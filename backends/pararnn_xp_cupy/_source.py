@@ -3,33 +3,30 @@
 from importlib.resources import files
 
 from pararnn_xp.plugin import (
-    ITEMSIZE,
+    CHAOS,
     PROGRESS,
     SHOOTING_SLACK,
     Link,
     Program,
+    Staged,
     derived,
     expand,
     is_affine,
+    is_continuous,
     render,
     rule,
     slack,
     stage,
+    twin_rule,
     unroll,
 )
 
 from ._arrays import Arrays, Signature
 from ._cell import Cell
+from ._dense_block import blocks_each
 from ._dense_source import DenseCell
+from ._grid import block_threads, marks
 from ._target import TARGET, block, c_type
-
-SHARED_BYTES = 40_000
-
-
-def block_threads(program: Program, shooting: bool) -> int:
-    """As many as can share their links, up to four warps."""
-    link = Link.width(program.slots) * ITEMSIZE[program.state[0].dtype] if shooting else 0
-    return next(threads for threads in (128, 64, 32) if threads * link <= SHARED_BYTES)
 
 
 def _function(name: str, program: Program) -> str:
@@ -46,15 +43,6 @@ def _function(name: str, program: Program) -> str:
     return f"INLINE void {name}({', '.join(arguments)}) {{\n  {block(lines, 2)}\n}}\n"
 
 
-def _rule(program: Program, guessed: bool) -> str:
-    dtype = program.state[0].dtype
-    return (
-        f"using Real = {c_type(dtype)};\nconstexpr int SLOTS = {program.slots}, LINK = {Link.width(program.slots)};\n"
-        f"constexpr float SLACK = {slack(program, SHOOTING_SLACK)}, PROGRESS = {PROGRESS};\n"
-        f"constexpr bool STARTS_WELL = {int(guessed or is_affine(program))};\n"
-    ) + "".join(_function(name, function) for name, function in rule(program.slots, dtype).items())
-
-
 def _read(*names: str) -> str:
     return "".join(files(__package__).joinpath(f"{name}.cuh").read_text("utf-8") for name in names)
 
@@ -63,13 +51,37 @@ def _header(arrays: Arrays, threads: int) -> str:
     return f"constexpr int {arrays.sizes()}, THREADS = {threads};\n{_read('prelude')}"
 
 
+def _iteration(program: Program, functions: dict[str, Program]) -> str:
+    """What a kernel needs to iterate by a rule."""
+    constants = f"constexpr int MARKS = {marks(program)};\nconstexpr float PROGRESS = {PROGRESS}, CHAOS = {CHAOS};\n"
+    return constants + "".join(_function(*each) for each in functions.items()) + _read("teams")
+
+
+def _small(program: Program, signature: Signature) -> list[str]:
+    cell = Cell(program, signature)
+    parts = [_header(cell.arrays, block_threads(program, signature.kernel)), cell.source(), _read("loop")]
+    if signature.kernel == "sweep":
+        return [*parts, _read("sweep")]
+    dtype = program.state[0].dtype
+    constants = (
+        f"using Real = {c_type(dtype)};\nconstexpr int SLOTS = {program.slots}, LINK = {Link.width(program.slots)};\n"
+        f"constexpr float SLACK = {slack(program, SHOOTING_SLACK)};\n"
+        f"constexpr bool STARTS_WELL = {int(bool(cell.guessed) or is_affine(program))};\n"
+    )
+    return [*parts, constants, _iteration(program, rule(program.slots, dtype)), _read("links", signature.kernel)]
+
+
+def _dense(program: Program, staged: Staged, signature: Signature) -> list[str]:
+    cell = DenseCell(program, staged, signature)
+    constants = f"using Real = {c_type(staged.dtype)};\nconstexpr int BLOCKS_EACH = {blocks_each(cell.threads)};\n"
+    parts = [_header(cell.arrays, cell.threads), constants, _read("dense"), cell.source(), _read("dense_loop")]
+    if signature.kernel == "sweep":
+        return [*parts, _read("dense_sweep")]
+    return [*parts, _iteration(program, twin_rule(staged.dtype, is_continuous(program))), _read("relaxation")]
+
+
 @derived
 def source(program: Program, signature: Signature) -> str:
     """The kernel that the signature names."""
-    if staged := stage(program, signature.storage):
-        dense = DenseCell(program, staged, signature)
-        real = f"using Real = {c_type(staged.dtype)};\n"
-        return _header(dense.arrays, dense.threads) + real + _read("dense") + dense.source()
-    cell, linked = Cell(program, signature), signature.kernel != "sweep"
-    schedule = _rule(program, bool(cell.guessed)) + _read("links", signature.kernel) if linked else _read("sweep")
-    return _header(cell.arrays, block_threads(program, linked)) + cell.source() + _read("loop") + schedule
+    staged = stage(program, signature.storage[: len(program.operands)])
+    return "".join(_dense(program, staged, signature) if staged else _small(program, signature))

@@ -12,6 +12,11 @@ INLINE int thread() {
 // A step is over sooner than a load from device memory, so inputs are called into the cache this many steps early.
 constexpr int PREFETCHED = 8;
 
+template <class T> INLINE Real widened(T value) {
+  if constexpr (sizeof(T) == 2) return float(value);
+  else return value;
+}
+
 __device__ const float ONE = 1;  // A sum is a product with this, at strides of zero.
 
 // A matrix of T, spread over the block. PARTS neighbouring threads share a few columns, and take the rows in turns
@@ -34,9 +39,7 @@ template <class T, int ROWS, int COLUMNS, int PARTS, bool HELD> struct Weights {
 
   INLINE Real read(int row, int own) const {
     if (!has_row(row) || !has_column(own)) return 0;
-    const T weight = *reinterpret_cast<const T*>(corner + row * down + own * TEAMS * across);
-    if constexpr (sizeof(T) == 2) return float(weight);
-    else return weight;
+    return widened(*reinterpret_cast<const T*>(corner + row * down + own * TEAMS * across));
   }
 
   INLINE void multiply(const Real* x, Real* y) const {

@@ -21,10 +21,6 @@ template <int COUNT> struct alignas(double) Links {
   }
 };
 
-struct Schedule {
-  Index chunk, width, blocks, max_iters, patience;
-};
-
 // The cell on its way from a start, with the link of its steps so far.
 struct Run {
   State state;
@@ -71,27 +67,4 @@ INLINE void sum_rows(Totals& totals, int width, Links<THREADS>& spare) {
     __syncthreads();
     if (threadIdx.x < width) for (int at = threadIdx.x + width; at < THREADS; at += width) totals.values[i] += sums[at];
   }
-}
-
-// The scratch memory begins with this, all zero.
-struct Summary {
-  unsigned finished, iterations, residual, fell_back;
-};
-
-// The last block to finish writes the status for all. Floats that are not negative are ordered as their bits are.
-INLINE void report(Summary* summary, int passes, float residual, bool converged, float* status) {
-  __shared__ unsigned worst;
-  if (threadIdx.x == 0) worst = 0;
-  __syncthreads();
-  if (converged && residual > 0) atomicMax(&worst, __float_as_uint(residual));
-  __syncthreads();
-  if (threadIdx.x > 0) return;
-  atomicMax(&summary->iterations, unsigned(passes));
-  atomicMax(&summary->residual, worst);
-  atomicMax(&summary->fell_back, unsigned(!converged));
-  __threadfence();
-  if (atomicAdd(&summary->finished, 1u) + 1 < gridDim.x) return;
-  __threadfence();
-  const volatile Summary* all = summary;
-  status[0] = all->iterations, status[1] = from_bits(all->residual), status[2] = 1, status[3] = all->fell_back;
 }

@@ -1,5 +1,4 @@
-// Shooting in one launch, with convergence decided on the device. A thread runs one chunk of one lane. A team of
-// `blocks` blocks covers all of time for its lanes, and iterates apart from the other teams.
+// Shooting in one launch. A thread runs one chunk of one lane.
 //
 // After the Summary, the scratch memory has a Team for each team, all zero. The blocks' totals follow, and their
 // links come last, since those may end between two doubles.
@@ -8,11 +7,6 @@
 struct Team {
   unsigned long long arrived, distance, chaos, hopeless;
 };
-
-// A rerun looks for a merge at MARKS steps of its chunk, ever further apart. Each mark keeps totals in local
-// memory, which the driver reserves for every thread that the device could hold, so many totals mean few marks.
-constexpr int MARKS = TOTALS <= 16 ? 16 : TOTALS <= 64 ? 4 : 1;
-INLINE Index next_mark(Index mark) { return mark + (mark < 64 ? 16 : mark / 32 * 16); }
 
 // What a chunk keeps from run to run: its link, its state at each mark, and its totals between marks.
 struct Record {
@@ -83,21 +77,8 @@ INLINE Link fetch(const volatile Link* from) {
   return link;
 }
 
-// A barrier for a team. The launch is cooperative, so all its blocks are running.
-INLINE void wait_for_team(Team* team, Index blocks, unsigned long long& expected) {
-  __syncthreads();
-  expected += blocks;
-  if (threadIdx.x == 0 && blocks > 1) {
-    __threadfence();  // It covers what the whole block wrote before the barrier.
-    atomicAdd(&team->arrived, 1ULL);
-    while (*static_cast<volatile unsigned long long*>(&team->arrived) < expected) idle();
-    __threadfence();
-  }
-  __syncthreads();
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
-    shooting(const Words words, const Layout layout, float* status, char* scratch, const Schedule schedule) {
+    shooting(const Words words, const Layout layout, float* status, Summary* summary, const Schedule schedule) {
   __shared__ Links<THREADS> shared;
   __shared__ unsigned long long tally;
 
@@ -108,7 +89,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Index stop = first + schedule.chunk < layout.steps ? first + schedule.chunk : layout.steps;
   const bool live = lane < layout.lanes && first < stop;
 
-  Summary* summary = reinterpret_cast<Summary*>(scratch);
   Team* team = reinterpret_cast<Team*>(summary + 1) + blockIdx.x / blocks;
   double* all_totals = reinterpret_cast<double*>(reinterpret_cast<Team*>(summary + 1) + teams);
   const Index own_lane = (blockIdx.x - block) * width + column;  // As the team's first block posts it.
@@ -135,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (row > 0) within = shared[threadIdx.x - width];
     if (row == rows - 1 && blocks > 1) published[block * width] = shared[threadIdx.x];
     if (threadIdx.x == 0) tally = 0;
-    wait_for_team(team, blocks, seen.arrived);
+    wait_for_team(team->arrived, blocks, seen.arrived);
     if (block > 0) {
       const Index share = (block + rows - 1) / rows;
       Link part = before;
@@ -153,8 +133,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Real distance = 0, chaotic = 0;
     if (live) judge(before.values, record.link.values, &slack, start.slots(), &rejected, &distance, &residual, &chaotic);
 
-    // Distances are summed as integers, so that the order of the additions cannot change the outcome.
-    if (rejected != 0) atomicAdd(&tally, 1 + static_cast<unsigned long long>(distance * Real(1LL << 32)));
+    if (rejected != 0) atomicAdd(&tally, 1 + as_count(distance));
     // A wild guess can look chaotic, or seem to remember. Only the first chunk is known to be right.
     const bool slow = !STARTS_WELL && schedule.patience == 1 && remembers(record.link);
     const bool chaos = __syncthreads_or(chaotic != 0);
@@ -164,12 +143,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       if (chaos) atomicAdd(&team->chaos, 1ULL);
       if (hopeless) atomicAdd(&team->hopeless, 1ULL);
     }
-    wait_for_team(team, blocks, seen.arrived);
-    const volatile Team* now = team;
-    const unsigned long long distances = now->distance - seen.distance, chaotic_blocks = now->chaos - seen.chaos;
-    seen.distance += distances, seen.chaos += chaotic_blocks;
+    wait_for_team(team->arrived, blocks, seen.arrived);
+    const unsigned long long distances = growth(team->distance, seen.distance);
+    const unsigned long long chaotic_blocks = growth(team->chaos, seen.chaos);
     converged = distances == 0 && chaotic_blocks == 0;
-    if (distances == 0 || now->hopeless) break;
+    if (distances == 0 || growth(team->hopeless, seen.hopeless)) break;
     strikes += float(distances) > PROGRESS * float(lowest);
     lowest = distances < lowest ? distances : lowest;
   }
@@ -181,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     sum_rows(mine, width, shared);
     volatile double* posted = all_totals + own_lane * TOTALS;
     if (row == 0 && block > 0) EACH(i, TOTALS) posted[block * width * TOTALS + i] = mine.values[i];
-    wait_for_team(team, blocks, seen.arrived);
+    wait_for_team(team->arrived, blocks, seen.arrived);
     if (live && chunk == 0) {
       for (Index other = 1; other < blocks; ++other) EACH(i, TOTALS) mine.values[i] += posted[other * width * TOTALS + i];
       cell.store_totals(mine);
