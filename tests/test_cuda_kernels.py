@@ -91,6 +91,16 @@ def test_a_long_memory_goes_to_the_loop_after_one_pass_if_there_is_no_patience(b
     assert solution.fell_back == falls_back and (solution.iterations == 1) == falls_back
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_shooting_in_half_precision(dtype):
+    with emulating() as s:
+        s.require(dtype)
+        h0, xs, params = diagonal_gru(s, 1, 700, 33)
+        args = px.cells.para_gru, h0, xs.astype(dtype), params
+        first = s.solves(*args, method="shooting")
+        assert not first.fell_back and not s.solves(*args, method="shooting", guess=first.states).fell_back
+
+
 def test_totals_after_an_odd_number_of_links():
     """One lane in three blocks. The totals are doubles, and a link is seven floats."""
 

@@ -10,6 +10,7 @@ from ._target import TARGET, block, c_type, fused
 MAX_AHEAD = 16
 AHEAD_BYTES = 192  # Of registers, for the inputs that are loaded ahead.
 AHEAD_OPERATIONS = 1600  # In the unrolled loop, which should stay in the instruction cache.
+LIGHT_NUMBERS = 20  # The most that a light cell's thread keeps from step to step, besides its inputs.
 
 
 @derived
@@ -60,11 +61,21 @@ class Cell:
         value = self.arrays.value(self.type(index), array, column)
         return f"if (isfinite({value})) {slot} = {value};"
 
+    def blocks_each(self) -> int:
+        """How many blocks of `shooting` a multiprocessor should hold, at least.
+
+        A load of a half takes a whole register for two bytes. So a light cell gives up registers for more threads,
+        which keep more bytes in flight.
+        """
+        halves = any(ITEMSIZE[self.graph.nodes[index].dtype] == 2 for index in self.graph.with_role("input"))
+        numbers = len(self.stages.kept) + 2 * len(self.stores["total"]) + 3 * len(self.stores["jacobian"])
+        return 3 if halves and self.ahead == MAX_AHEAD and numbers <= LIGHT_NUMBERS else 1
+
     def types(self) -> str:
         inputs, totals = self.graph.with_role("input"), self.stores["total"]
         real = next(iter(self.counts), "float32")
         return f"""
-constexpr int AHEAD = {self.ahead}, TOTALS = {len(totals)};
+constexpr int AHEAD = {self.ahead}, TOTALS = {len(totals)}, BLOCKS_EACH = {self.blocks_each()};
 struct State {{
   {block((f"{c_type(dtype)} of_{dtype}[{count}];" for dtype, count in self.counts.items()), 2)}
   {f"INLINE {c_type(real)}* slots() {{ return of_{real}; }}" if self.counts else ""}

@@ -49,7 +49,8 @@ struct Outcome {
 };
 
 // Runs the chunk from `units.start`. A rerun has a twin, and stops where it merges with the run before it.
-INLINE Outcome run_chunk(Cell& cell, Index first, Index stop, bool rerun, Units& units, Scratch* scratch, Record& record) {
+INLINE Outcome run_chunk(Cell& cell, Index first, Index stop, bool rerun, Units& units, Scratch* scratch,
+                         Record& record) {
   Real *own = scratch[0].values, *twin = scratch[1].values;
   each_slot([&](int slot, int at) {
     const Real index = slot;
@@ -73,8 +74,8 @@ INLINE Outcome run_chunk(Cell& cell, Index first, Index stop, bool rerun, Units&
     Sizes sizes = {};
     bool apart = !rerun;
     if (rerun) each_slot([&](int slot, int at) {
-      Real gap, lost;
-      compare(own + at, mark + slot, units.noise + slot, units.shift + slot, units.moves + slot, &gap, units.moves + slot, &lost);
+      Real gap, lost, *moves = units.moves + slot;
+      compare(own + at, mark + slot, units.noise + slot, units.shift + slot, moves, &gap, moves, &lost);
       sizes.add(gap, own[at]), apart |= lost == 0;
     });
     const Real distance = sizes.gather();
@@ -143,7 +144,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_EACH)
     each_total([&](int total, int) {
       double sum = record->marks[MARKS][SLOTS + total];
       Index next = next_mark(0);
-      for (int mark = 0; mark < MARKS && first + next < stop; ++mark, next = next_mark(next)) sum += record->marks[mark][SLOTS + total];
+      for (int mark = 0; mark < MARKS && first + next < stop; ++mark, next = next_mark(next)) {
+        sum += record->marks[mark][SLOTS + total];
+      }
       record->marks[MARKS][SLOTS + total] = sum;
     });
     wait_for_team(team->arrived, chunks, seen.arrived);

@@ -77,7 +77,7 @@ INLINE Link fetch(const volatile Link* from) {
   return link;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_EACH)
     shooting(const Words words, const Layout layout, float* status, Summary* summary, const Schedule schedule) {
   __shared__ Links<THREADS> shared;
   __shared__ unsigned long long tally;
@@ -131,7 +131,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     const Real slack = passes++ ? SLACK : 0;  // A guess must be exact to stand.
     Real distance = 0, chaotic = 0;
-    if (live) judge(before.values, record.link.values, &slack, start.slots(), &rejected, &distance, &residual, &chaotic);
+    if (live) {
+      judge(before.values, record.link.values, &slack, start.slots(), &rejected, &distance, &residual, &chaotic);
+    }
 
     if (rejected != 0) atomicAdd(&tally, 1 + as_count(distance));
     // A wild guess can look chaotic, or seem to remember. Only the first chunk is known to be right.
@@ -161,7 +163,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (row == 0 && block > 0) EACH(i, TOTALS) posted[block * width * TOTALS + i] = mine.values[i];
     wait_for_team(team->arrived, blocks, seen.arrived);
     if (live && chunk == 0) {
-      for (Index other = 1; other < blocks; ++other) EACH(i, TOTALS) mine.values[i] += posted[other * width * TOTALS + i];
+      for (Index other = 1; other < blocks; ++other) {
+        EACH(i, TOTALS) mine.values[i] += posted[other * width * TOTALS + i];
+      }
       cell.store_totals(mine);
     }
   }

@@ -16,7 +16,9 @@ INLINE Link link_before(const Links<WARP>& past, Links<THREADS>& window, const L
   __syncthreads();
   Link before = past[threadIdx.x % width];
 #pragma unroll 1
-  for (int at = threadIdx.x % width; at < threadIdx.x; at += width) compose(before.values, window[at].values, before.values);
+  for (int at = threadIdx.x % width; at < threadIdx.x; at += width) {
+    compose(before.values, window[at].values, before.values);
+  }
   return before;
 }
 
