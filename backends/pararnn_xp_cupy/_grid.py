@@ -12,6 +12,7 @@ from pararnn_xp.plugin import (
     Program,
     can_unroll,
     derived,
+    has_kernel,
     is_affine,
     stage,
     with_jacobian,
@@ -32,6 +33,8 @@ SUMMARY_BYTES, TEAM_BYTES, UNIT_NUMBERS = 16, 32, 5  # Of the structs `Summary`,
 @derived
 def shooting_kernels(program: Program) -> tuple[str, ...]:
     """The kernels that can shoot the program in one launch. The first takes any batch."""
+    if not (program.state and has_kernel(program)):
+        return ()
     if staged := stage(program):
         inputs = sum(port.width * 8 for port in program.operands if port.role == "input")
         shared = (2 * staged.scratch + UNIT_NUMBERS * program.slots) * ITEMSIZE[staged.dtype] + inputs
