@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def load(monkeypatch):
     def load(name, *needed):
         for package in needed:
-            pytest.importorskip(package)
+            pytest.importorskip(package, exc_type=ImportError)  # Flax can lag behind the newest JAX.
         return importlib.import_module(name)
 
     monkeypatch.syspath_prepend(EXAMPLES)
@@ -72,7 +72,7 @@ def test_parity_in_torch(load, tmp_path, one_torch_thread):
 
 
 def test_parity_in_jax(load, tmp_path, capsys):
-    example = load("parity_jax", "equinox", "flax", "optax", "matplotlib")
+    example = load("parity_jax", "equinox", "flax.nnx", "optax", "matplotlib")
     accuracies = example.main(tmp_path, test_length=2000)
     assert accuracies["Equinox"] == accuracies["Flax"] == 1
     assert accuracies["linear"] < 0.55

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.test_util import check_grads
 from pararnn_xp_jax import _primitive
 
@@ -31,8 +30,8 @@ def untraceable(h, x, p):
     return jnp.sin(gru(h, x, p))
 
 
-def solved(step=gru, **options):
-    return lambda h0, xs, *p: px.solve(step, h0, xs, p, **options).states
+def solved(step=gru, method="sequential"):
+    return lambda h0, xs, *p: px.solve(step, h0, xs, p, method=method).states
 
 
 def looped(step=gru):
@@ -48,7 +47,7 @@ def assert_close(got, want, tolerance=1e-5):
 
 
 @pytest.mark.parametrize(
-    ("step", "method"), [(gru, "auto"), (gru, "newton"), (gru, px.Shooting(2)), (untraceable, "newton")]
+    ("step", "method"), [(gru, "sequential"), (gru, "newton"), (gru, px.Shooting(2)), (untraceable, "newton")]
 )
 def test_check_grads_to_second_order(x64, step, method):
     def function(h0, xs, *p):
@@ -106,20 +105,24 @@ def test_on_a_device_without_kernels(monkeypatch, method):
     assert_close(value_and_gradients(function, args), value_and_gradients(looped(), args))
 
 
+def module_and_call(library):
+    if library == "equinox":
+        return equinox.nn.GRUCell(2, 3, key=jax.random.key(0)), lambda cell, h, x: jax.vmap(cell)(x, h)
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind the newest JAX.
+    return nnx.GRUCell(2, 3, rngs=nnx.Rngs(0)), lambda cell, h, x: cell(h, x)[0]
+
+
+@pytest.mark.parametrize("library", ["equinox", "flax"])
 @pytest.mark.parametrize("method", ["auto", "newton"])
-def test_modules_as_the_step(method):
-    h0, xs, *_ = leaves()
-    for module, call in [
-        (equinox.nn.GRUCell(2, 3, key=jax.random.key(0)), lambda cell, h, x: jax.vmap(cell)(x, h)),
-        (nnx.GRUCell(2, 3, rngs=nnx.Rngs(0)), lambda cell, h, x: cell(h, x)[0]),
-    ]:
-        flat, structure = jax.tree.flatten(module)
+def test_modules_as_the_step(method, library):
+    (h0, xs, *_), (module, call) = leaves(), module_and_call(library)
+    flat, structure = jax.tree.flatten(module)
 
-        def using(solver, call=call, structure=structure):
-            return lambda *weights: solver(lambda h, x, p: call(structure.unflatten(weights), h, x))(h0, xs)
+    def using(solver):
+        return lambda *weights: solver(lambda h, x, p: call(structure.unflatten(weights), h, x))(h0, xs)
 
-        got = value_and_gradients(using(lambda step: solved(step, method=method)), flat)
-        assert_close(got, value_and_gradients(using(looped), flat))
+    got = value_and_gradients(using(lambda step: solved(step, method=method)), flat)
+    assert_close(got, value_and_gradients(using(looped), flat))
 
 
 def test_a_cell_keeps_no_tracer():
@@ -135,3 +138,36 @@ def test_two_hundred_unsynchronised_calls():
     for _ in range(200):
         value = step(value)
     assert (value == 200).all()
+
+
+def test_a_tiny_job_is_left_to_xla():
+    for steps, on_kernels in [(6, False), (6000, True)]:
+        function, (h0, xs, *p) = solved(method="auto"), (args := leaves(steps))
+        assert ("callback" in jax.jit(function).lower(*args).as_text()) == on_kernels
+        assert bool(px.explain(gru, h0, xs, p).kernel) == on_kernels
+        assert_close(value_and_gradients(function, args), value_and_gradients(looped(), args), 1e-4)
+
+
+def scratch_bytes(function, *args):
+    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_states_that_nothing_reads_are_not_stored():
+    def pair(state, x, p):
+        return state[1] / 2 + x, state[0] / 3
+
+    def solution(xs):
+        return px.solve(pair, (xs[0], xs[0]), xs)
+
+    xs = jnp.asarray(np.random.default_rng(0).normal(size=(4096, 32)), "float32")
+    for pick in (lambda each: each.states[1], lambda each: each.final):
+        assert scratch_bytes(lambda xs, pick=pick: pick(solution(xs)), xs) < xs.nbytes / 10
+        assert_close(jax.jit(lambda xs, pick=pick: pick(solution(xs)))(xs), pick(solution(xs)))
+
+
+def test_a_dense_gradient_holds_the_weights_once_for_the_whole_batch():
+    def loss(u):
+        return px.solve(px.cells.elman, jnp.ones(100), jnp.ones((500, 2, 100)), {"u": u}).states.sum()
+
+    u = jnp.eye(100)
+    assert scratch_bytes(jax.grad(loss), u) < 500 * u.nbytes / 5

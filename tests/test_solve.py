@@ -234,3 +234,14 @@ def test_coefficients_that_do_not_fit_are_named(a):
 def test_a_dropped_axis_is_not_taken_for_a_wider_state():
     with pytest.raises(px.InputError, match=r"from \(2, 1\) into \(2,\)"):
         px.solve(lambda h, x, p: (h * x).sum(-1), H0[:, :1], XS)
+
+
+@pytest.mark.parametrize(("gate", "forgets"), [(0.5, True), (0.9999, False)])
+def test_a_trial_sends_long_memory_straight_to_the_loop(gate, forgets):
+    def step(h, x, p):
+        return p * h + np.tanh(x - h / 1e5)
+
+    args = step, np.zeros(3), np.random.default_rng(0).normal(size=(4096, 3)), np.array([0.1, gate, 0.1])
+    solution = px.solve(*args, method=px.Shooting(chunk=1024, trial=True))
+    assert (solution.iterations > 0, solution.fell_back) == (forgets, not forgets)
+    np.testing.assert_allclose(solution.states, loop(*args), atol=1e-11)

@@ -35,7 +35,7 @@ from ._costs import chunks_time, dense_cycles, loop_time, narrow_width
 from ._dense_kernel import dense_kernel, tile
 from ._dense_launch import dense_launcher
 from ._jit import host
-from ._launch import kernel_for, make_launcher
+from ._launch import compile_ahead, make_launcher
 from ._pages import MIN_BYTES, prefer_huge_pages
 from ._target import LANES
 from ._threads import thread_count
@@ -150,20 +150,18 @@ class NumpyBackend(KernelBackend):
         return size if size < 32 * LANES else size - (size + LANES) % (2 * LANES)
 
     def compile_ahead(self, program: Program, forms: Sequence[Form]) -> None:
-        if not stage(program):
-            for lanes in {LANES, narrow_width(program)}:
-                kernel_for(program, tuple(form.dtype for form in forms), lanes)
+        storage = tuple(form.dtype for form in forms)
+        others = storage[len(program.state) :]
         if stage(program):
             twin = self.iteration_programs(program, Shooting())[0]
             if stage(twin):
-                dense_kernel(
-                    twin, (*(port.dtype for port in twin.state), *(form.dtype for form in forms[len(program.state) :]))
-                )
-        elif self._tracking(program):
-            tracking, *between = iteration_programs(program, Shooting())
-            kernel_for(tracking, (tracking.state[0].dtype, *(form.dtype for form in forms[len(program.state) :])))
-            for each in between:  # Their params are Python floats.
-                kernel_for(each, tuple("float64" if port.role == "param" else port.dtype for port in each.operands))
+                dense_kernel(twin, (*(port.dtype for port in twin.state), *others))
+            return
+        compile_ahead(program, storage, {LANES, narrow_width(program)})
+        if tracking := self._tracking(program):
+            compile_ahead(tracking, (tracking.state[0].dtype, *others))
+            for each in iteration_programs(program, Shooting())[1:]:  # Their params are Python floats.
+                compile_ahead(each, tuple("float64" if port.role == "param" else port.dtype for port in each.operands))
 
     def describe(self, job: Job) -> tuple[str | None, str]:
         if not self.has_kernels(job):

@@ -2,13 +2,26 @@
 
 import ctypes
 import struct
+from collections.abc import Iterable
 from functools import cache
 from itertools import accumulate
 from math import prod
 from pathlib import Path
 from typing import Any
 
-from pararnn_xp.plugin import ITEMSIZE, Access, Addressing, Form, Launcher, Program, Span, address, edge_of, unroll
+from pararnn_xp.plugin import (
+    ITEMSIZE,
+    Access,
+    Addressing,
+    Form,
+    Launcher,
+    Port,
+    Program,
+    Span,
+    address,
+    edge_of,
+    unroll,
+)
 
 from . import _jit
 from ._costs import ITEMS, RUN, loop_cycles, step_of, wide_cycles
@@ -39,22 +52,35 @@ def _driver() -> Any:
     )
 
 
-def kernel_for(program: Program, storage: tuple[str, ...], lanes: int = LANES) -> Kernel:
+def _kernel(program: Program, storage: tuple[str, ...], lanes: int) -> Kernel:
     code = unroll(program, storage)
     return compile_kernel(code.graph, tuple(program.results[result].role for result, _ in code.stores), lanes)
 
 
-def _spacing(stride: int, item: int) -> int | None:
-    return stride // item if stride % item == 0 and 0 <= stride // item <= MAX_SPACING else None
+def compile_ahead(program: Program, storage: tuple[str, ...], widths: Iterable[int] = (LANES,)) -> None:
+    """All that a sweep of contiguous arrays can need, whatever its batch and length."""
+    for width in widths:
+        _kernel(program, storage, width)
+    dtypes = (*storage, *(port.dtype for port in program.results))
+    for port, dtype in zip((*program.operands, *program.results), dtypes, strict=True):
+        timed = port.role in ("input", "output")
+        for spacing in (0, 1, *[program.extent(port), port.width * (port.layout == "interleaved")] * timed):
+            movers(ITEMSIZE[dtype], spacing * (spacing <= MAX_SPACING))
 
 
-def _mover(access: Access, item: int, row: int, steps: int, storing: bool, by_lanes: bool) -> tuple[int, bool]:
+def _spacing(stride: int, item: int, most: int) -> int | None:
+    return stride // item if stride % item == 0 and 0 <= stride // item <= most else None
+
+
+def _mover(access: Access, port: Port, item: int, row: int, steps: int, storing: bool) -> tuple[int, bool]:
     """The quickest mover for so many steps of lanes in rows of this length, and whether it is a mover of lanes."""
-    across, along = _spacing(access.lanes[-1], item), _spacing(abs(access.time), item) if steps >= LANES else None
-    if not by_lanes:
-        each_run, whole = CALL + RUN * steps, (ITEMS / 3 if along else ITEMS) * steps + 2 * CALL
-        by_lanes = across is None or -(-LANES // min(row, LANES)) * each_run > whole
-    return (movers(item, along or 0).lanes if by_lanes else movers(item, across or 0).runs)[storing], by_lanes
+    steps = min(steps, STAGED_STEPS) if port.role in ("input", "output") else 1
+    across = _spacing(access.lanes[-1], item, MAX_SPACING if steps > MAX_SPACING else 1)
+    along = _spacing(abs(access.time), item, MAX_SPACING) if steps >= LANES else None
+    each_run, whole = CALL + RUN * steps, (ITEMS / 3 if along else ITEMS) * steps + 2 * CALL
+    if across is None or -(-LANES // row) * each_run > whole:
+        return movers(item, along or 0).lanes[storing], True
+    return movers(item, across).runs[storing], False
 
 
 def _columns(program: Program, span: Span, forms: tuple[Form, ...], kernel: Kernel, addressing: Addressing) -> Any:
@@ -62,10 +88,12 @@ def _columns(program: Program, span: Span, forms: tuple[Form, ...], kernel: Kern
     operands, ports = len(program.operands), (*program.operands, *program.results)
     code, (lanes, arrays) = unroll(program, tuple(form.dtype for form in forms[:operands])), addressing
 
-    def row(array: int, column: int, place: int, edge: tuple[int, int, int], by_lanes: bool = False) -> list[int]:
+    def row(array: int, column: int, place: int, edge: tuple[int, int, int] | None) -> list[int]:
         access, item = arrays[array], ITEMSIZE[forms[array].dtype]
-        steps = min(span.steps, STAGED_STEPS) if ports[array].role in ("input", "output") else 1
-        mover = _mover(access, item, lanes[-1], steps, array >= operands, by_lanes)
+        if edge:
+            mover = _mover(access, ports[array], item, lanes[-1], span.steps, array >= operands)
+        else:  # It is an edge itself. Only some lanes read it, so they are moved one by one.
+            mover, edge = (movers(item, 0).lanes[False], True), (0, 0, -1)
         offset = access.offset + column * access.column
         return [array, forms[array].shape is None, offset, access.time, item, place, *mover, *edge, *access.lanes]
 
@@ -75,8 +103,8 @@ def _columns(program: Program, span: Span, forms: tuple[Form, ...], kernel: Kern
         port, edge = ports[array], (len(columns) + len(groups[4]), *edge_of(program, span, ports[array]))
         group = {"input": 1, "output": 2}.get(port.role, 0 if array < operands else 3)
         groups[group].append(row(array, column, place, edge))
-        if port.lag:  # Some lanes read the edge and some do not, so they are moved one by one.
-            groups[4].append(row(port.edge, column, 0, (0, 0, -1), by_lanes=True))
+        if port.lag:
+            groups[4].append(row(port.edge, column, 0, None))
     return groups
 
 
@@ -85,7 +113,7 @@ def make_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Laun
     cycles, width = wide_cycles(program, prod(lanes)), LANES
     if span.chunks is None and span.steps >= MIN_NARROW_STEPS:
         cycles, width = loop_cycles(program, prod(span.batch))
-    kernel, driver = kernel_for(program, tuple(form.dtype for form in forms[: len(program.operands)]), width), _driver()
+    kernel, driver = _kernel(program, tuple(form.dtype for form in forms[: len(program.operands)]), width), _driver()
     groups = _columns(program, span, forms, kernel, addressing)
 
     # Rows that fill no vector are joined, and staged.

@@ -52,3 +52,18 @@ def newton_step(s: Subject, solver: str, cell: str) -> None:
     s.expect(
         "the step", s.numpy(getattr(px, solver)(linear.jacobians, -linear.residuals)), want.reshape(states.shape), 1e-13
     )
+
+
+@check("gradients", cell=("para_gru", "para_lstm", "elman"))
+def gradients_at_zero(s: Subject, cell: str) -> None:
+    """A zero annihilates NaN in the chain rule's products, which must not take their own derivative away."""
+    step, h0, xs, params = problem(s, cell, 5, "float64", batch=(2,))
+    h0, states = tree_map(np.zeros_like, h0), tree_map(lambda h: np.zeros((2, 5, h.shape[-1])), h0)
+    named = {f"argument {at}": array for at, array in enumerate(leaves((h0, xs, params, states)))}
+
+    def assembled(*values: Any) -> list[Any]:
+        given = iter(values)
+        linear = px.linearize(step, *on_arrays(lambda _: next(given), (h0, xs, params, states)))
+        return [getattr(linear.jacobians, "a", linear.jacobians), linear.residuals]
+
+    s.differentiates(assembled, lambda *values: s.call(assembled, *values), **named)
