@@ -14,7 +14,7 @@ from ._graph.dtypes import FLOATS, ITEMSIZE
 from ._graph.ir import Graph, Node
 from ._graph.tape import Tape
 from ._graph.tracer import Tracer
-from ._methods.links import CHAOS, PROGRESS, SHOOTING_SLACK, Link
+from ._methods.links import PROGRESS, SHOOTING_SLACK, Link
 from ._methods.options import Method, as_method
 from ._methods.programs import iteration_programs, rule, slack, with_jacobian
 from ._methods.scan import chunked_scan
@@ -30,7 +30,6 @@ from ._plan.stages import Matrix, Product, Run, Stage, Staged, Units, has_kernel
 from ._plan.unroll import Unrolled, can_unroll, unroll
 
 __all__ = [
-    "CHAOS",
     "FLOATS",
     "ITEMSIZE",
     "LOOP_STATUS",

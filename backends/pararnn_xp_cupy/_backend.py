@@ -148,7 +148,8 @@ class CupyBackend(KernelBackend):
             pays = chunks >= 8 and (
                 on_device or (job.steps >= MIN_DRIVEN_STEPS and self.has_kernels(job._replace(method=Shooting())))
             )
-            return Shooting(patience=1 if chunks < 32 else 2 if chunks < 256 else 4) if pays else Sequential()
+            patience = 1 if chunks < 32 else 2 if chunks < 256 else 4
+            return Shooting(patience=patience, trial=patience == 1 and not on_device) if pays else Sequential()
         speedup = min(job.steps / CHUNK, FULL_LANES * self.gpu.multiprocessors / lanes)  # Of one pass, over the loop.
         if speedup < 2 or not on_device:
             return Sequential()

@@ -27,7 +27,7 @@ MAX_WINDOW_SLOTS, MIN_WINDOW_CHUNK = 2, 4  # Beyond these the links cost more th
 WINDOW_LANES = 12  # For each multiprocessor. With fewer, blocks that each cover all of time leave too many idle.
 MAX_BLOCKS_EACH = 16  # Of a multiprocessor. This bounds the scratch memory before any kernel is compiled.
 SHARED_BYTES = 40_000
-SUMMARY_BYTES, TEAM_BYTES, UNIT_NUMBERS = 16, 32, 5  # Of the structs `Summary`, `Team` and `Units`.
+SUMMARY_BYTES, TEAM_BYTES, UNIT_NUMBERS = 16, 32, 6  # Of the structs `Summary`, `Team` and `Units`.
 
 
 @derived

@@ -3,7 +3,6 @@
 from importlib.resources import files
 
 from pararnn_xp.plugin import (
-    CHAOS,
     PROGRESS,
     SHOOTING_SLACK,
     Link,
@@ -53,7 +52,7 @@ def _header(arrays: Arrays, threads: int) -> str:
 
 def _iteration(program: Program, functions: dict[str, Program]) -> str:
     """What a kernel needs to iterate by a rule."""
-    constants = f"constexpr int MARKS = {marks(program)};\nconstexpr float PROGRESS = {PROGRESS}, CHAOS = {CHAOS};\n"
+    constants = f"constexpr int MARKS = {marks(program)};\nconstexpr float PROGRESS = {PROGRESS};\n"
     return constants + "".join(_function(*each) for each in functions.items()) + _read("teams")
 
 

@@ -1,6 +1,6 @@
 // Shooting without a Jacobian, for a dense cell, in one launch. A block runs one chunk, and a team one sequence.
 // Each chunk restarts from its neighbour's end until none moves. The rule (`difference`, `twin_of`, `next_noise`,
-// `compare` and `distance_of`) is generated from the core's; this is the loop around it.
+// `compare`, `distance_of` and `has_merged`) is generated from the core's; this is the loop around it.
 //
 // After the Summary, the scratch memory has a Team for each team, all zero, and then a Record for each block.
 
@@ -16,7 +16,7 @@ struct Record {
 
 // What a block knows of each unit. Only the thread that `each_slot` gives a unit touches it.
 struct Units {
-  Real start[SLOTS], shift[SLOTS], last[SLOTS], noise[SLOTS], moves[SLOTS];
+  Real start[SLOTS], shift[SLOTS], last[SLOTS], noise[SLOTS], moves[SLOTS], lost[SLOTS];
 };
 
 // The largest gap and state of all a block's units. Floats that are not negative are ordered as their bits are.
@@ -54,12 +54,13 @@ INLINE Outcome run_chunk(Cell& cell, Index first, Index stop, bool rerun, Units&
   Real *own = scratch[0].values, *twin = scratch[1].values;
   each_slot([&](int slot, int at) {
     const Real index = slot;
-    own[at] = units.last[slot] = units.start[slot], units.noise[slot] = 0;
+    own[at] = units.last[slot] = units.start[slot], units.noise[slot] = units.lost[slot] = 0;
     twin_of(own + at, &index, twin + at);
   });
   each_total([&](int, int at) { own[at] = 0; });
 
   Outcome outcome = {};
+  Real before = 1;
   Index next = next_mark(0);
   int marks = 0;
   walk(cell, first, stop, scratch, 1 + rerun, [&](Index t) {
@@ -72,14 +73,15 @@ INLINE Outcome run_chunk(Cell& cell, Index first, Index stop, bool rerun, Units&
     next = next_mark(next);
 
     Sizes sizes = {};
-    bool apart = !rerun;
+    bool apart = !rerun, unexcused = !rerun;
     if (rerun) each_slot([&](int slot, int at) {
-      Real gap, lost, *moves = units.moves + slot;
-      compare(own + at, mark + slot, units.noise + slot, units.shift + slot, moves, &gap, moves, &lost);
-      sizes.add(gap, own[at]), apart |= lost == 0;
+      Real gap, excused, *moves = units.moves + slot, *lost = units.lost + slot;
+      compare(own + at, mark + slot, units.noise + slot, units.shift + slot, moves, lost, &gap, moves, lost, &excused);
+      sizes.add(gap, own[at]), apart |= *lost == 0, unexcused |= excused == 0;
     });
-    const Real distance = sizes.gather();
-    const bool merged = !__syncthreads_or(apart) && distance <= CHAOS;
+    const Real distance = sizes.gather(), all_lost = !__syncthreads_or(apart), all_excused = !__syncthreads_or(unexcused);
+    Real merged;
+    has_merged(&all_lost, &all_excused, &distance, &before, &merged), before = distance;
     outcome = {merged ? 0 : distance, merged ? from_bits(sizes.gap) : 0};
 
     // An end that has merged stays as it was, so that the next chunk need not move. The last has no next.

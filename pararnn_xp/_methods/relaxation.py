@@ -1,8 +1,7 @@
 """Shooting without a Jacobian, for dense cells: each chunk restarts from its neighbour's end until none moves.
 
 Every chunk then starts exactly where the one before it ended, so the only jumps are where a rerun merges
-with the run before it. With no Jacobian to predict the loop's rounding noise, a twin measures it: a second
-state that starts one rounding away. `docs/methods.md` explains the rule.
+with the run before it. `twins.py` has the rule for that.
 """
 
 from __future__ import annotations
@@ -13,15 +12,13 @@ from .._arrays import Array
 from .._graph.dtypes import ROUNDING
 from .._plan.jacobian import is_continuous, step
 from .._plan.program import Draft, Port, Program, derived
+from . import twins
 from .iterate import lagged
-from .links import CHAOS, PROGRESS, difference
+from .links import PROGRESS, difference
 from .status import status
 
 if TYPE_CHECKING:
     from .shooting import ShootingIteration
-
-NOISE_SLACK, ROUNDING_SLACK = 8, 4  # A unit's gap may be this many times its twin's, or this many roundings.
-FADING = 0.9  # Of the remembered noise, in each step.
 
 
 @derived
@@ -32,10 +29,7 @@ def twinned(program: Program) -> Program:
     own, twin, noise = (draft.take(Port("state", program.slots, program.state[0].dtype)) for _ in range(3))
     others = draft.take_all(program.operands[parts:], 3 - parts)
     (following, *rest), shadow = step(program, own, others), step(program, twin, others)[0]
-    # What is remembered shrinks with its unit, so that a unit that dies away is still judged by its own size.
-    noise *= FADING * xp.where(abs(following) < abs(own), abs(following / own), 1)
-    distance = abs(following - shadow)
-    for value in (following, shadow, xp.where(noise > distance, noise, distance)):
+    for value in (following, shadow, twins.next_noise(xp, noise, own, following, shadow)):
         draft.give("state", value)
     for value, port in zip(rest, program.results[parts:], strict=True):
         draft.give(port.role, value, port.layout)
@@ -58,10 +52,9 @@ class Pass(NamedTuple):
 
 
 def _distance(xp: Any, gap: Array, state: Array) -> Array:
-    """Of each chunk, from 0 to 1."""
-    size = xp.max(abs(gap), axis=-1, keepdims=True)
-    share = size / xp.max(abs(state), axis=-1, keepdims=True)
-    return xp.astype(xp.where(size == 0, size, xp.where(share < 1, share, xp.ones_like(share))), xp.float32)
+    """Of each chunk."""
+    sizes = (xp.max(abs(each), axis=-1, keepdims=True) for each in (gap, state))
+    return xp.astype(twins.distance_of(xp, *sizes), xp.float32)
 
 
 class Relaxation:
@@ -92,28 +85,27 @@ class Relaxation:
 
     def rerun(self, last: Pass) -> Pass:
         shooting, xp, program = self.shooting, self.xp, twinned(self.program)
-        starts, marks, totals, outputs, moves = (
-            self.next_starts(last),
-            list(last.marks),
-            list(last.totals),
-            last.outputs,
-            last.moves,
-        )
+        starts, marks, totals = self.next_starts(last), list(last.marks), list(last.totals)
+        outputs, moves, final, continuous = last.outputs, last.moves, last.final, is_continuous(self.program)
+
+        def every(flags: Array) -> Array:
+            return xp.all(flags, axis=-1, keepdims=True)
+
         shift = difference(xp, starts, last.starts)
-        merged, initial = xp.all(shift == 0, axis=-1, keepdims=True), xp.sum(_distance(xp, shift, starts))
-        nudge = xp.astype(xp.arange(starts.shape[-1], device=self.backend.device) * 5 % 7 < 4, starts.dtype) * 4 - 2
-        state, final = [starts, starts + starts * (nudge * self.rounding), xp.zeros_like(starts)], last.final
+        merged, distances, lost = every(shift == 0), _distance(xp, shift, starts), xp.zeros_like(moves)
+        twin = twins.twin_of(xp, starts, xp.arange(starts.shape[-1], device=self.backend.device), self.rounding)
+        state, initial = [starts, twin, xp.zeros_like(starts)], xp.sum(distances)
         for at, segment in enumerate(shooting.segments):
             results = self.backend.sweep(program, shooting.chunks.span(*segment), [*state, *shooting.others], outputs)
             state, outputs, totals[at] = (program.pick(results, role) for role in ("state", "output", "total"))
             own, _, noise = state
             gap = difference(xp, own, marks[at])
-            moves = moves | (xp.isfinite(gap) & ~(abs(gap - shift) <= abs(shift) / 2)) | ~xp.isfinite(shift)
-            small = (abs(gap) <= NOISE_SLACK * noise) | (abs(gap) <= ROUNDING_SLACK * self.rounding * abs(own))
-            lost = (gap == 0) | (moves & small) if is_continuous(self.program) else gap == 0
+            moves = moves | twins.has_moved(xp, gap, shift)
+            excused = twins.is_excused(gap, own, moves & lost, continuous)
+            lost = twins.is_lost(gap, own, noise, moves, self.rounding, continuous)
+            before, distances = distances, _distance(xp, gap, own)
             # Two runs that have come within noise stay two runs of the one loop, unless chaos parts them.
-            distances = _distance(xp, gap, own)
-            merged = (merged | xp.all(lost, axis=-1, keepdims=True)) & (distances <= CHAOS)
+            merged = twins.has_merged(merged | every(lost), every(lost | excused), distances, before, self.rounding)
             distance = xp.sum(xp.where(merged, xp.zeros_like(distances), distances))
             if at + 1 == len(marks):
                 marks[at], final = xp.where(merged, marks[at], own), own
@@ -123,18 +115,8 @@ class Relaxation:
                 break
         strikes = last.strikes + xp.astype(distance > PROGRESS * xp.minimum(last.lowest, initial), xp.float32)
         residual = xp.astype(xp.max(xp.where(merged, abs(gap), xp.zeros_like(gap))), xp.float32)
-        return Pass(
-            starts,
-            marks,
-            final,
-            outputs,
-            totals,
-            moves,
-            last.iterations + 1,
-            strikes,
-            xp.minimum(distance, last.lowest),
-            residual,
-        )
+        lowest = xp.minimum(distance, last.lowest)
+        return Pass(starts, marks, final, outputs, totals, moves, last.iterations + 1, strikes, lowest, residual)
 
     def run(self) -> Pass:
         shooting = self.shooting

@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from .._backend.base import Backend, Job
 
 FIRST_MARK, MARK_GROWTH = 64, 4  # A rerun looks for a merge after 64 steps, 256, 1,024 and so on.
-# Among many units one is often near zero, where it fails the test by chance, so a dense cell looks again at once.
-DENSE_LOOKS, LOOK_SPACING = 4, 8
+DENSE_LOOKS, LOOK_SPACING = 3, 8  # A dense cell's units may need more than one look, so each is repeated at once.
 # A trial's two runs must have come this close, at a pace that would merge them within this share of a chunk.
 TRIAL_GAP, TRIAL_SHARE, MERGED_GAP = 0.3, 1 / 4, 1e-6
 

@@ -1,4 +1,4 @@
-"""The rule of shooting without a Jacobian, for each unit by itself. It takes arrays as well as tracers.
+"""The rule of shooting without a Jacobian, apart from its loops. It takes arrays as well as tracers.
 
 A rerun carries a twin that starts one rounding away, and so measures the loop's noise. `docs/methods.md` explains it.
 """
@@ -11,9 +11,10 @@ from typing import Any
 from .._arrays import Array
 from .._graph.dtypes import ROUNDING
 from .._plan.program import Draft, Port, Program
-from .links import difference
+from .links import CHAOS, difference
 
 NOISE_SLACK, ROUNDING_SLACK = 8, 4  # A unit's gap may be this many times its twin's, or this many roundings.
+EXCUSED_GAP = 2.0**-10  # Of a unit's own size.
 FADING = 0.9  # Of the remembered noise, in each step.
 
 
@@ -42,6 +43,17 @@ def is_lost(gap: Array, own: Array, noise: Array, moves: Array, rounding: float,
     return (gap == 0) | (moves & small) if continuous else gap == 0
 
 
+def is_excused(gap: Array, own: Array, was_lost: Array, continuous: bool) -> Array:
+    """Among many units one is often near zero, or equal to its twin, by chance. It may stand on the look before."""
+    return was_lost & (abs(gap) <= (EXCUSED_GAP if continuous else 0) * abs(own))
+
+
+def has_merged(lost: Array, excused: Array, distance: Array, distance_before: Array, rounding: float) -> Array:
+    """Given whether all units are lost, and whether all are lost or excused. An excuse needs two very close looks."""
+    close = (distance <= ROUNDING_SLACK * rounding) & (distance_before <= ROUNDING_SLACK * rounding)
+    return (lost | (excused & close)) & (distance <= CHAOS)
+
+
 def distance_of(xp: Any, gap: Array, state: Array) -> Array:
     """From 0 to 1, given the largest size of any unit's gap and of any unit's state."""
     share = gap / state
@@ -60,15 +72,22 @@ def twin_rule(dtype: str, continuous: bool) -> dict[str, Program]:
             draft.give("output", value)
         return draft.finish()
 
-    def compare(xp: Any, own: Array, stored: Array, noise: Array, shift: Array, moves: Array) -> list[Array]:
+    def compare(
+        xp: Any, own: Array, stored: Array, noise: Array, shift: Array, moves: Array, was_lost: Array
+    ) -> list[Array]:
         gap = difference(xp, own, stored)
         moves = (moves != 0) | has_moved(xp, gap, shift)
-        return [gap, moves, is_lost(gap, own, noise, moves, rounding, continuous)]
+        lost = is_lost(gap, own, noise, moves, rounding, continuous)
+        return [gap, moves, lost, lost | is_excused(gap, own, moves & (was_lost != 0), continuous)]
+
+    def merged(xp: Any, lost: Array, excused: Array, distance: Array, before: Array) -> list[Array]:
+        return [has_merged(lost != 0, excused != 0, distance, before, rounding)]
 
     return {
         "difference": function(lambda xp, a, b: [difference(xp, a, b)]),
         "twin_of": function(lambda xp, start, index: [twin_of(xp, start, index, rounding)]),
         "next_noise": function(lambda xp, noise, own, following, twin: [next_noise(xp, noise, own, following, twin)]),
         "compare": function(compare),
+        "has_merged": function(merged),
         "distance_of": function(lambda xp, gap, state: [distance_of(xp, gap, state)]),
     }

@@ -60,6 +60,32 @@ def one_unit_dies_away_and_regrows(s: Subject, fall: str) -> None:
 
 
 @check("shooting")
+def two_tiny_units_trade_an_error(s: Subject) -> None:
+    """They swap places between looks, so each is right at every other one."""
+
+    def step(h: Any, x: Any, p: Any) -> Any:
+        xp = px.namespace(h)
+        pair = xp.where(x[1] > 0, xp.flip(h[..., :2], axis=-1), h[..., :2]) * x[2] + x[3]
+        return xp.concat([pair, xp.tanh(h[..., 2:] @ p + x[0])], axis=-1)
+
+    time = np.arange(2048)[:, None] % 256
+    gates = np.where(time == 10, 2.0**-40, np.where(time == 250, 2.0**40, 1))
+    xs = (s.normal(2048, WIDTH - 2), time % 8 == 4, gates, (time == 5) * np.array([0.25, 0]))
+    h0, weights = np.ones(WIDTH, "float32"), s.uniform(WIDTH - 2, WIDTH - 2) / 3
+    s.solves(step, h0, tuple(x.astype("float32") for x in xs), weights, method=px.Shooting(chunk=256))
+
+
+@check("shooting")
+def a_wide_cell_merges(s: Subject) -> None:
+    """At any one look, some unit is near zero or equal to its twin."""
+    params = {"u": s.uniform(128, 3 * 128) / 6}
+    solution = s.solves(
+        px.cells.gru, s.uniform(128), s.normal(2048, 3 * 128) / 2, params, method=px.Shooting(chunk=512)
+    )
+    s.confirm(solution.iterations <= 2 and not solution.fell_back, "a cell that forgets needs at most two passes")
+
+
+@check("shooting")
 def long_memory(s: Subject) -> None:
     step, h0, xs, params = problem(s, "lstm", 2048, batch=(1,))
     params["c"][18:36] += 2.5
