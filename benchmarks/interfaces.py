@@ -81,11 +81,11 @@ class Torch(Numpy):
     def forward(self, function: Callable[..., Any], args: Any) -> Call:
         return torch.no_grad()(super().forward(self.prepared(function), args))
 
-    def backward(self, function: Callable[..., Any], args: Any, weights: np.ndarray) -> Call:
+    def backward(self, function: Callable[..., Any], args: Any, weights: Any) -> Call:
         """The forward pass too. A complex gradient is conjugated, as JAX's is."""
         moving = [_is_real_or_complex(leaf) for leaf in jax.tree.leaves(args)]
         function, leaves = _of_floats(self.prepared(function), jax.tree.map(self.array, args), moving)
-        leaves, weights = [leaf.requires_grad_() for leaf in leaves], self.array(weights)
+        leaves, weights = [leaf.requires_grad_() for leaf in leaves], jax.tree.map(self.array, weights)
         gradients = partial(torch.autograd.grad, inputs=leaves, grad_outputs=weights, materialize_grads=True)
         return lambda: self.finished([each.conj() for each in gradients(function(*leaves))])
 
@@ -94,19 +94,22 @@ class Jax:
     name, gradients = "JAX", True
 
     def __init__(self, device: str) -> None:
-        self.device = device
+        self.device, self.finished = device, jax.block_until_ready
+
+    def array(self, arrays: Any) -> Any:
+        return jax.device_put(arrays, jax.devices(self.device)[0])
 
     def forward(self, function: Callable[..., Any], args: Any) -> Call:
-        call = partial(jax.jit(function), *jax.device_put(args, jax.devices(self.device)[0]))
+        call = partial(jax.jit(function), *self.array(args))
         return lambda: jax.block_until_ready(call())
 
-    def backward(self, function: Callable[..., Any], args: Any, weights: np.ndarray) -> Call:
+    def backward(self, function: Callable[..., Any], args: Any, weights: Any) -> Call:
         moving = [_is_real_or_complex(leaf) for leaf in jax.tree.leaves(args)]
 
         def gradients(args: Any, weights: Any) -> Any:
             restricted, leaves = _of_floats(function, args, moving)
             result, pull_back = jax.vjp(restricted, *leaves)
-            return list(pull_back(weights.astype(result.dtype)))
+            return list(pull_back(jax.tree.map(lambda w, like: w.astype(like.dtype), weights, result)))
 
         return self.forward(gradients, (args, weights))
 

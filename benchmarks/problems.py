@@ -154,8 +154,9 @@ def cases(
     """The problem through each interface that can run it, checked against its first peer in float64."""
     interfaces, device = [each for each in interfaces if each.gradients or not backward], interfaces[0].device
     args, in_jax, oracle = typed(problem.args, dtype), Jax(device), next(iter(problem.peers.values()))
-    result = jax.tree.leaves(jax.eval_shape(oracle, *args))[0]
-    weights = np.random.default_rng(0).standard_normal(result.shape if backward else 0, "float32").astype(result.dtype)
+    results, rng = jax.eval_shape(oracle, *args), np.random.default_rng(0)
+    weights = backward and jax.tree.map(lambda x: rng.standard_normal(x.shape, "float32").astype(x.dtype), results)
+    result = jax.tree.leaves(results)[0]
 
     def call(interface: Any, function: Any, args: Any = args) -> Any:
         return interface.backward(function, args, weights) if backward else interface.forward(function, args)

@@ -34,21 +34,20 @@ def _linearizing(cell: str, rng: np.random.Generator) -> Problem:
     states, traced = jax.tree.map(lambda _: rng.uniform(-1, 1, shape), h0), px.Cell(step)
 
     def ours(h0: Any, xs: Any, p: Any, states: Any) -> Any:
-        jacobians = px.linearize(traced, h0, xs, p, states).jacobians
-        return getattr(jacobians, "a", jacobians)
+        linear = px.linearize(traced, h0, xs, p, states)
+        return getattr(linear.jacobians, "a", linear.jacobians), linear.residuals
 
     def peer(h0: Any, xs: Any, p: Any, states: Any) -> Any:
-        """Told the structure: one tangent for each number in a channel."""
-        before = jax.tree.map(lambda h, s: jnp.concat([h[:, None], s[:, :-1]], axis=1), h0, states)
+        """It is told the structure, so it needs one tangent for each number in a channel."""
+        before = jax.tree.map(lambda h, s: jnp.concat([h[:, None], s[:, :-1]], axis=1).astype(h.dtype), h0, states)
+        after, tangent = jax.linearize(lambda h: step(h, xs, p), before)
         if cell == "gru":
-            return jax.vmap(jax.vmap(jax.jacfwd(lambda h, x: step(h, x, p))))(before, xs)
-        ones, tangent = (
-            jnp.ones(shape, p["a_z" if cell == "para_gru" else "a_f"].dtype),
-            jax.linearize(lambda h: step(h, xs, p), before)[1],
-        )
+            return jax.vmap(jax.vmap(jax.jacfwd(lambda h, x: step(h, x, p))))(before, xs), states - after
         if cell == "para_gru":
-            return tangent(ones)
-        return jnp.stack([jnp.stack(tangent(seed), -1) for seed in [(ones, 0 * ones), (0 * ones, ones)]], -1)
+            return tangent(jnp.ones_like(before)), states - after
+        ones = jnp.ones_like(before[0])
+        jacobians = jnp.stack([jnp.stack(tangent(seed), -1) for seed in [(ones, 0 * ones), (0 * ones, ones)]], -1)
+        return jacobians, (jnp.stack(states, -1) - jnp.stack(after, -1)).reshape(*shape[:2], -1)
 
     return Problem(f"`linearize`, `{cell}` {shape}", ours, (h0, xs, p, states), {"`jax.jvp`": peer})
 

@@ -24,7 +24,9 @@ def relu(xp: Any, x: Array) -> Array:
 
 def chain(xp: Any, x1: Array, x2: Array) -> Array:
     product = x1 * x2
-    return xp.where((x1 == 0) | (x2 == 0), xp.zeros_like(product), product)
+    if isinstance(product, np.ndarray) and not np.isnan(product).any():  # Only NumPy can look at no cost.
+        return product
+    return xp.where((x1 == 0) | (x2 == 0), 0.0, product)
 
 
 _TAIL_END = 26.5  # erfc is below the smallest normal float64 beyond this.

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._arrays import Array
 from .._graph.dtypes import ROUNDING
+from .._plan.program import Program
 from . import programs
 from .iterate import iterate, lagged
 from .links import PROGRESS
 from .newton import newton_iteration
 from .options import Elk, Newton, Quasi
 from .status import counting
-from .updates import update_of
+from .updates import elementwise, update_of
 from .windows import fold_windows
 
 if TYPE_CHECKING:
@@ -30,10 +31,10 @@ SETTLED = 4  # Roundings of a slot's peak, within which a mismatch is not worth 
 class _Iterate(NamedTuple):
     starts: Array
     ends: Array  # One step on from each start.
+    following: Array  # The next start.
     mismatch: Array  # Of each end with the next start, or zero where that is not finite.
     share: Array  # Each lane's mean mismatch, as a share of its states' peaks.
     worst: Array  # The largest such share.
-    residual: Array
     lowest: Array  # The distance at the last update that made progress.
     strikes: Array  # The updates since then.
     updates: Array
@@ -44,29 +45,24 @@ class _Approach:
         assert isinstance(job.method, (Quasi, Elk))
         self.backend, self.xp, self.job, self.method = backend, backend.xp, job, job.method
         self.origin, self.others = origin, others
-        self.update = update_of(job.program, job.method)
+        self.update, self.each = update_of(job.program, job.method), elementwise(job.program)
         self.rounding = ROUNDING[job.program.state[0].dtype]
         self.lag = -1 if job.program.reverse else 1
 
+    def map(self, program: Program, *operands: Array) -> list[Array]:
+        return self.backend.map(program, self.job.batch, self.job.steps, operands)
+
     def measured(self, starts: Array, lowest: Array, strikes: Array, updates: Array) -> _Iterate:
         xp, job, program = self.xp, self.job, self.job.program
-        (ends,) = self.backend.map(programs.stepping(program), job.batch, job.steps, [starts, *self.others])
+        (ends,) = self.map(programs.stepping(program), starts, *self.others)
         following = lagged(xp, starts, ends[..., 0 if program.reverse else -1, :], -self.lag)
-        mismatch = xp.where(ends == following, 0.0, ends - following)
-        finite = xp.isfinite(mismatch)
-        mismatch, size = xp.where(finite, mismatch, 0.0), xp.where(xp.isfinite(ends), xp.abs(ends), 0.0)
-        gaps = xp.abs(mismatch)
-
-        def share_of(scale: Array) -> Array:
-            return xp.where(finite & (gaps < scale), gaps / scale, xp.astype(~finite | (gaps > 0), gaps.dtype))
-
-        shares = share_of(xp.max(size, axis=-2, keepdims=True))
-        share = xp.mean(xp.reshape(shares, (*job.batch, job.steps * program.slots, program.channels)), axis=-2)
-        distance = xp.astype(xp.sum(share_of(size)), xp.float32)  # Not by the peak, which a wild iterate inflates.
+        mismatch, size = self.map(self.each.comparing, ends, following)
+        shares, share, distance = self.map(self.each.sharing, ends, following, xp.max(size, axis=-2))
+        share = xp.mean(xp.reshape(share, (*job.batch, program.slots, program.channels)), axis=-2) / job.steps
+        distance = xp.astype(xp.sum(distance), xp.float32)
         better = distance <= PROGRESS * lowest
         lowest, strikes = xp.where(better, distance, lowest), xp.where(better, 0.0, strikes + 1)
-        residual = xp.astype(xp.max(xp.where(finite, gaps, inf)), xp.float32)
-        return _Iterate(starts, ends, mismatch, share, xp.max(shares), residual, lowest, strikes, updates)
+        return _Iterate(starts, ends, following, mismatch, share, xp.max(shares), lowest, strikes, updates)
 
     def advanced(self, last: _Iterate) -> _Iterate:
         backend, xp, job, (elements, scan) = self.backend, self.xp, self.job, self.update
@@ -79,9 +75,8 @@ class _Approach:
         first = xp.zeros((*job.batch, scan.extent(scan.state[0])), dtype=last.ends.dtype, device=backend.device)
         operands = [last.starts, last.mismatch, penalty, *self.others]
         _, (change,) = fold_windows(backend, job, elements, operands, fold, first)
-        states = last.ends + (change - last.mismatch)  # Where all before it is settled, a state is the step's own.
-        starts = lagged(xp, xp.where(xp.isfinite(states), states, last.ends), self.origin, self.lag)
-        starts = xp.where(xp.isfinite(starts), starts, last.starts)
+        (states,) = self.map(self.each.changing, last.ends, last.following, last.mismatch, change)
+        starts = lagged(xp, states, self.origin, self.lag)
         return self.measured(starts, last.lowest, last.strikes, last.updates + 1)
 
     def is_close(self, at: _Iterate) -> Array:

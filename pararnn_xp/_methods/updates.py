@@ -3,6 +3,7 @@
 The element of zeros stands for the first state, which does not change.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from .._graph.dtypes import ROUNDING
 from .._graph.tracer import Tracer
 from .._plan.diagonal import diagonal
 from .._plan.jacobian import jacobian
-from .._plan.program import Draft, Port, Program, derived
+from .._plan.program import Draft, Port, Program, Role, derived
 from .options import Elk, Quasi
 
 
@@ -137,3 +138,42 @@ def _elk(program: Program, diagonal_only: bool) -> Update:
 
 def update_of(program: Program, method: Quasi | Elk) -> Update:
     return _quasi(program) if isinstance(method, Quasi) else _elk(program, method.diagonal)
+
+
+class Elementwise(NamedTuple):
+    """The work around an update, on each number of the state by itself. An end is one step on from a start."""
+
+    comparing: Program  # end, next start -> their mismatch and the end's size, both finite
+    sharing: Program  # The same, and the peak -> the mismatch's share of it; totals of that, and of the end's share
+    changing: Program  # The same, the mismatch and a change -> the new next start
+
+
+@derived
+def elementwise(program: Program) -> Elementwise:
+    def write(body: Callable[..., None], *roles: Role) -> Program:
+        draft = Draft(program.slots * program.channels)
+        body(draft, *(draft.take(Port(role, 1, program.state[0].dtype)) for role in ("input", "input", *roles)))
+        return draft.finish()
+
+    def gap(end: Tracer, start: Tracer) -> Tracer:
+        return end.tape.xp.where(end == start, 0, end - start)
+
+    def comparing(draft: Draft, end: Tracer, start: Tracer) -> None:
+        draft.give("output", _finite(gap(end, start)))
+        draft.give("output", abs(_finite(end)))
+
+    def sharing(draft: Draft, end: Tracer, start: Tracer, peak: Tracer) -> None:
+        size = abs(gap(end, start))
+        by_peak, by_end = (  # Progress is not judged by the peak, which a wild iterate inflates.
+            draft.tape.xp.where(size < scale, size / scale, draft.tape.cast(size != 0, size.type))
+            for scale in (peak, abs(_finite(end)))
+        )
+        draft.give("output", by_peak)
+        draft.give("total", by_peak)
+        draft.give("total", by_end)
+
+    def changing(draft: Draft, end: Tracer, start: Tracer, mismatch: Tracer, change: Tracer) -> None:
+        xp, state = draft.tape.xp, end + (change - mismatch)  # Where all before it is settled, it is the step's own.
+        draft.give("output", xp.where(xp.isfinite(state), state, xp.where(xp.isfinite(end), end, start)))
+
+    return Elementwise(write(comparing), write(sharing, "param"), write(changing, "input", "input"))

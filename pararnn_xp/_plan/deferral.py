@@ -10,7 +10,7 @@ from .program import Draft, Program, derived
 from .scalars import MAX_FUSED_PRODUCT
 
 MIN_SIZE = 65  # A smaller product is as quickly summed in the kernel.
-_LINEAR = ("add", "broadcast", "cast", "concat", "negative", "permute", "reshape", "slice")
+_LINEAR = ("add", "broadcast", "cast", "concat", "negative", "permute", "reshape", "slice", "sum")
 
 
 class Factor(NamedTuple):

@@ -63,6 +63,7 @@ class Product(NamedTuple):
 
 
 Stage = Units | Product
+Target = tuple[int, Run, bool]  # A node, where it goes, and whether it is added to what is there.
 
 
 class Staged(NamedTuple):
@@ -164,7 +165,7 @@ class _Stager:
             count = (good + bad) // 2
         return good
 
-    def units(self, targets: list[tuple[int, Run, bool]]) -> list[Stage]:
+    def units(self, targets: list[Target]) -> list[Stage]:
         """Computes whole nodes into their runs, adding to what is there if asked. Equal lengths share a loop."""
         by_count = defaultdict(list)
         for index, run, adds in targets:
@@ -201,10 +202,10 @@ class _Stager:
         stored = self.storage[source.array] if source.space == "operand" else self.dtype
         return Units(count, tape.finish([tape.cast(tape.input("input", (), stored), self.dtype)]), (source,), (target,))
 
-    def multiply(self, level: list[int]) -> list[Stage]:
-        """The products that can be done next, after the loops that give their vectors."""
+    def multiply(self, level: list[int]) -> tuple[list[Target], list[Stage]]:
+        """The vectors that these products need to be computed first, and the products."""
         targets: dict[int, Run] = {}
-        products = []
+        products: list[Stage] = []
         for index in level:
             node = self.graph.nodes[index]
             left = self.graph.nodes[node.args[0]]
@@ -222,18 +223,13 @@ class _Stager:
             rows = np.broadcast_to(np.arange(left.size).reshape(left.shape)[..., 0], node.shape[:-1]).ravel()
             for at, (row, matrix) in enumerate(zip(rows.tolist(), self.matrices(node), strict=True)):
                 products.append(Product(source.start + row, matrix, self.kept[index].start + at * matrix.columns))
-        return [*self.units([(index, run, False) for index, run in targets.items()]), *products]
+        return [(index, run, False) for index, run in targets.items()], products
 
     def staged(self) -> Staged:
         graph, program = self.graph, self.program
         begin: list[Stage] = []
         step: list[Stage] = []
         end: list[Stage] = []
-        waiting = list(self.products)
-        while waiting:
-            level = [index for index in waiting if ancestors(graph.nodes, graph.nodes[index].args).isdisjoint(waiting)]
-            step += self.multiply(level)
-            waiting = [index for index in waiting if index not in level]
         targets, advances = [], []
         for at, (index, port) in enumerate(zip(graph.outputs, program.results, strict=True)):
             run = Run("result", at, 0) if port.role == "output" else self.allocate(port.width)
@@ -246,6 +242,15 @@ class _Stager:
             elif port.role == "total":
                 begin.append(self.copy(port.width, None, run))
                 end.append(self.copy(port.width, run, Run("result", at, 0)))
+        waiting = list(self.products)
+        while waiting:
+            level = [index for index in waiting if ancestors(graph.nodes, graph.nodes[index].args).isdisjoint(waiting)]
+            vectors, products = self.multiply(level)
+            # Stages share no work, so a result joins the first loop that can compute it.
+            ready = [each for each in targets if vectors and ancestors(graph.nodes, each[:1]).isdisjoint(waiting)]
+            step += [*self.units(vectors + ready), *products]
+            targets = [each for each in targets if each not in ready]
+            waiting = [index for index in waiting if index not in level]
         step += [*self.units(targets), *advances]
         return Staged(self.dtype, self.size, tuple(begin), tuple(step), tuple(end))
 
