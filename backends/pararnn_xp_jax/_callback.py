@@ -13,7 +13,7 @@ from pararnn_xp import Auto
 from pararnn_xp.plugin import Array, Buffer, Form, Job, KernelBackend, Program, Shape, Span, contiguous, kernels_for
 
 Call = Callable[..., list[Array]]
-CALLBACK_WORK = 50_000  # Operations on single numbers.
+CALLBACK_WORK = 150_000  # Operations on single numbers.
 _TARGETS = {"cpu": "xla_buffer_python_cpu_callback", "cuda": "xla_buffer_python_gpu_callback"}
 
 

@@ -144,7 +144,9 @@ class NumpyBackend(KernelBackend):
             return super().chunk(job)
         if stage(job.program):
             return max(1, job.steps // max(2, self._dense_lanes() // prod(job.batch)))
-        count = max(2, self.lanes_wanted() // (prod(job.batch) * job.program.channels))
+        # An affine cell has no latency to hide with a second vector, and fewer streams suit the memory.
+        lanes = self.lanes_wanted() // (2 if is_affine(job.program) else 1)
+        count = max(2, lanes // (prod(job.batch) * job.program.channels))
         size = max(1, job.steps // count)
         # An odd number of cache lines, so that the chunks' streams do not compete for one set of the cache.
         return size if size < 32 * LANES else size - (size + LANES) % (2 * LANES)

@@ -16,6 +16,7 @@ from ._table import STAGED_STEPS
 from ._target import LANES, module
 
 MAX_SPACING = 4  # Wider apart, copying items one by one is as fast as picking them out of vectors.
+AHEAD = 2 * STAGED_STEPS  # To prefetch, since the processor follows only a few streams by itself.
 _DOWNWARDS = range(LANES - 1, -1, -1)
 
 
@@ -100,7 +101,7 @@ class _Writer:
 
     def squares(self, loading: bool) -> str:
         """A mover of lanes. It reads each lane's steps upwards in memory, whichever way time runs."""
-        body = f"%edge = add i64 %t, %lowest\n%gone = mul i64 %edge, %time\n%lead = mul i64 %time, {STAGED_STEPS}\n"
+        body = f"%edge = add i64 %t, %lowest\n%gone = mul i64 %edge, %time\n%lead = mul i64 %time, {AHEAD}\n"
         shuffles, square = self.transposed()
         loads = stores = ""
         for at in _DOWNWARDS:

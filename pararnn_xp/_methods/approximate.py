@@ -19,7 +19,7 @@ from .newton import newton_iteration
 from .options import Elk, Newton, Quasi
 from .status import counting
 from .updates import elementwise, update_of
-from .windows import fold_windows
+from .windows import SMALL_BLOCK, fold_windows
 
 if TYPE_CHECKING:
     from .._backend.base import Backend, Job
@@ -47,6 +47,7 @@ class _Approach:
         self.origin, self.others = origin, others
         self.update, self.each = update_of(job.program, job.method), elementwise(job.program)
         self.rounding = ROUNDING[job.program.state[0].dtype]
+        self.last_strikes = 2 if job.program.slots > SMALL_BLOCK else 0  # A small cell's check costs only an update.
         self.lag = -1 if job.program.reverse else 1
 
     def map(self, program: Program, *operands: Array) -> list[Array]:
@@ -84,7 +85,7 @@ class _Approach:
         return at.worst <= sqrt(self.rounding)
 
     def unfinished(self, at: _Iterate) -> Array:
-        stalled = (at.strikes >= self.method.patience) | (self.is_close(at) & (at.strikes >= 2))
+        stalled = (at.strikes >= self.method.patience) | (self.is_close(at) & (at.strikes >= self.last_strikes))
         return (at.worst > SETTLED * self.rounding) & (at.updates < self.method.max_iters) & ~stalled
 
 

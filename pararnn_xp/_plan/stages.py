@@ -278,8 +278,9 @@ def stage(program: Program, storage: tuple[str, ...] | None = None) -> Staged | 
     inputs = sum(port.width * max(4, ITEMSIZE[port.dtype]) for port in program.operands if port.role == "input")
     small = staged.scratch * ITEMSIZE[staged.dtype] + inputs <= MAX_SCRATCH_BYTES
     small &= sum(matrix.rows * matrix.columns for matrix in staged.matrices) <= MAX_WEIGHTS
-    # With no product, unrolled code does as well, and fills a vector with lanes however narrow the cell is.
-    worthwhile = staged.matrices or (program.slots > ALIGNMENT and _streamed(program.graph)) or not can_unroll(program)
+    # With no product of any size, unrolled code does as well, and fills a vector with lanes however narrow the cell is.
+    large = [each for each in staged.matrices if each.operand is None or each.rows * each.columns > SMALL_SLOTS**2]
+    worthwhile = large or (program.slots > ALIGNMENT and _streamed(program.graph)) or not can_unroll(program)
     return staged if small and worthwhile and len(staged.step) <= MAX_STAGES else None
 
 

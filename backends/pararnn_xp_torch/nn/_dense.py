@@ -15,8 +15,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # Where the solver is the faster one, on each kind of device: the widest state, the fewest steps, and the
 # most units in a step of the whole batch. torch's own kernels win beyond these.
-LIMITS = {"cpu": (256, 256, 4096), "cuda": (128, 1024, 4096)}
-CPU_LSTM_LIMITS = (64, 8192, 512)  # torch has a fused kernel for this one.
+LIMITS = {"cpu": (256, 64, 16384), "cuda": (128, 1024, 4096)}
+CPU_LSTM_LIMITS = (64, 2048, 512)  # torch has a fused kernel for this one.
 CUDNN_STEPS = 65_535  # It refuses more.
 
 
