@@ -45,6 +45,7 @@ def _mean(name: str, rows: list[Row], goal: float) -> Row:
 
 
 def gpu_channelwise(run: Any) -> Iterator[Row]:
+    """`para_gru` and `para_lstm`, forward, beside the ParaRNN authors' kernels; and bfloat16 beside float32."""
     interface = Torch(run.device)
 
     def timed(cell: str, shape: Any, long_memory: bool, dtype: str = "float32") -> Row:
@@ -69,7 +70,7 @@ def gpu_channelwise(run: Any) -> Iterator[Row]:
 
 
 def gpu_layers(run: Any) -> Iterator[Row]:
-    """The projection is in TF32, as it was for the published times."""
+    """`ParaGRU` and `ParaLSTM` with their gradients and TF32, beside those kernels and pararnn-torch."""
     torch.backends.cuda.matmul.allow_tf32 = True
     for kind in (ParaGRU, ParaLSTM):
         rows = []
@@ -85,11 +86,12 @@ def gpu_layers(run: Any) -> Iterator[Row]:
 
 
 def gpu_linear(run: Any) -> Iterator[Case]:
+    """The diagonal scan, beside `associative_scan` and accelerated-scan."""
     interface = Torch(run.device)
     for shape in SHAPES:
         problem = linear(px.parallel_scan, "diagonal", shape, run.rng())
         for backward in (False, True):
-            (case,) = cases(problem, [interface], backward=backward, goal=2)
+            (case,) = cases(problem._replace(loop=None), [interface], backward=backward, goal=2)
             yield case._replace(peers={"`associative_scan`": case.peers["`associative_scan`"]})
             if find_spec("accelerated_scan"):
                 from accelerated_scan.scalar import scan
@@ -101,6 +103,7 @@ def gpu_linear(run: Any) -> Iterator[Case]:
 
 
 def gpu_dense(run: Any) -> Iterator[Case]:
+    """`GRU` and `LSTM`, beside cuDNN."""
     torch.backends.cudnn.allow_tf32 = False
     for kind, shape, gain, milliseconds, speedup in DENSE:
         case = dense_layer(kind, shape, [Torch(run.device)], gain=gain)._replace(goal=1 / 1.25)

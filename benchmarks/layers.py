@@ -11,8 +11,8 @@ import pararnn_xp_torch
 import torch
 from harness import Call, Case
 from interfaces import Torch
-from pararnn_xp_torch.nn import ParaGRU, ParaLSTM
-from problems import TOLERANCES, Shape, python_loop
+from pararnn_xp_torch.nn import ParaGRU, ParaLSTM, Recurrent
+from problems import TOLERANCES, Shape, label, python_loop
 from sklearn.neural_network import BernoulliRBM
 
 from pararnn_xp.rbm import RBM, datasets
@@ -58,7 +58,7 @@ def dense_layer(
         _call(plain, partial(_in_pieces, module), x.to(module.weight_hh_l0.dtype), list(module.parameters()), backward)
         for module in (theirs, exact)
     )
-    name = f"`{kind}` {shape}" + f", {dtype}" * (dtype != "float32") + ", gradient" * backward
+    name = label(f"`{kind}` {shape}", dtype, backward)
     tolerance = max(TOLERANCES[dtype], 3e-3 * (backward and dtype == "float32"))  # torch sums its own in float32.
     return Case(name, calls, {"cuDNN" if x.is_cuda else f"`nn.{kind}`": peer}, want, 1 / 1.1, tolerance, plain.device)
 
@@ -98,9 +98,31 @@ def diagonal_layer(
     if find_spec("pararnn") and dtype == "float32":
         theirs = _pararnn_torch(layer)
         peers["pararnn-torch"] = call(plain, theirs, theirs)
-    name = f"`{kind.__name__}` {shape}" + f", {dtype}" * (dtype != "float32") + ", gradient" * backward
+    name = label(f"`{kind.__name__}` {shape}", dtype, backward)
     ours = {each.name: call(each, lambda x: layer(x)[0]) for each in interfaces}
     return Case(name, ours, peers, want, 1 if peers else None, TOLERANCES[dtype], plain.device)
+
+
+def recurrent_layer(shape: Shape, interfaces: Sequence[Torch], dtype: str = "float32", backward: bool = False) -> Case:
+    """`Recurrent` around torch's own `GRUCell`."""
+    torch.manual_seed(0)
+    plain, where = Torch(interfaces[0].device), {"device": interfaces[0].device, "dtype": getattr(torch, dtype)}
+    layer, x = Recurrent(torch.nn.GRUCell(shape[2], shape[2], **where), shape[2]), torch.randn(shape, **where)
+
+    def loop(x: torch.Tensor) -> torch.Tensor:
+        return python_loop(lambda h, x, p: layer.cell(x, h), x.new_zeros(shape[::2]), x, None, {})
+
+    ours = {each.name: _call(each, lambda x: layer(x)[0], x, list(layer.parameters()), backward) for each in interfaces}
+    peer = _call(plain, loop, x, list(layer.parameters()), backward)
+    return Case(
+        label(f"`Recurrent(GRUCell)` {shape}", dtype, backward),
+        ours,
+        {"a Python loop": peer},
+        peer,
+        1,
+        1e-4,
+        plain.device,
+    )
 
 
 def _shifted_letters(rows: int) -> np.ndarray:
@@ -126,6 +148,6 @@ def rbm(batch: int, interfaces: Sequence[Any], dtype: str = "float32") -> Case:
     for name, call in ours.items():
         theirs.components_, theirs.intercept_hidden_, theirs.intercept_visible_ = (np.array(x.tolist()) for x in call())
         assert theirs.score_samples(data).mean() > least, f"The RBM has not learnt on {name}."
-    name = f"`RBM`, batches of {batch}" + f", {dtype}" * (dtype != "float32")
+    name = label(f"`RBM`, batches of {batch}", dtype)
     peers = {"`BernoulliRBM`": lambda: BernoulliRBM(256, **settings).fit(data)}
     return Case(name, ours, peers, None, device=interfaces[0].device)

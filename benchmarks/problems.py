@@ -148,6 +148,10 @@ def typed(args: Any, dtype: str) -> Any:
     return jax.tree.map(convert, args)
 
 
+def label(name: str, dtype: str, backward: bool = False) -> str:
+    return name + f", {dtype}" * (dtype != "float32") + ", gradient" * backward
+
+
 def cases(
     problem: Problem, interfaces: Sequence[Any], dtype: str = "float32", backward: bool = False, goal: float | None = 1
 ) -> Iterator[Case]:
@@ -161,7 +165,7 @@ def cases(
     def call(interface: Any, function: Any, args: Any = args) -> Any:
         return interface.backward(function, args, weights) if backward else interface.forward(function, args)
 
-    name = problem.name + f", {dtype}" * (dtype != "float32") + ", gradient" * backward
+    name = label(problem.name, dtype, backward)
     common = (call(in_jax, oracle, typed(args, "float64")), goal, TOLERANCES[dtype], device)
     peers = {name: call(in_jax, peer) for name, peer in problem.peers.items()}
     if problem.scipy and device == "cpu" and not backward and "16" not in dtype:

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+import chart
 import drawn
 import gpu_targets
 import interfaces
@@ -19,7 +20,7 @@ ON_A_CPU = [targets.cpu_channelwise, targets.cpu_linear, targets.cpu_dense]
 ON_A_GPU = [gpu_targets.gpu_channelwise, gpu_targets.gpu_layers, gpu_targets.gpu_linear, gpu_targets.gpu_dense]
 ANYWHERE = [
     *(targets.never_converging, targets.growth, targets.overheads),
-    *(surface.linear_solvers, surface.linearize, surface.methods, surface.layers),
+    *(surface.linear_solvers, surface.linearize, surface.methods, surface.untraceable, surface.layers),
     *(drawn.drawn_cells, drawn.drawn_scans, drawn.drawn_layers, drawn.auto),
 ]
 GROUPS = {group.__name__: group for group in ON_A_CPU + ON_A_GPU + ANYWHERE}
@@ -58,21 +59,26 @@ def measured(group, run):
 
 
 def publish(name, text):
-    """Replaces what stands between the group's marks, on whichever page has them."""
-    for page in DOCS.glob("*.md"):
-        marked = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-        page.write_text(re.sub(marked, lambda _: f"\n{text}\n\n", page.read_text("utf-8")), "utf-8")
+    """Replaces what stands between the group's marks. A group that has none yet goes at the end of the tables."""
+    marked = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
+    pages = {page: page.read_text("utf-8") for page in (DOCS / "performance.md", DOCS / "benchmarks.md")}
+    if not any(re.search(marked, old) for old in pages.values()):
+        pages[DOCS / "benchmarks.md"] += f"\n## {name}\n\n<!-- {name} -->\n<!-- end -->\n"
+    for page, old in pages.items():
+        page.write_text(re.sub(marked, lambda _: f"\n{text}\n\n", old), "utf-8")
 
 
 def main():
     run = settings()
     for name in run.groups or GROUPS:
         if GROUPS[name] in ON_A_GPU and not interfaces.has_gpu():
-            print(f"## {name}\n\nNot measured: there is no GPU.\n")
+            print(f"## {name}\n\n{GROUPS[name].__doc__}\n\nNot measured: there is no GPU.\n")
         elif rows := list(measured(GROUPS[name], run)):
             print(f"## {name}\n\n{table(rows)}\n", flush=True)
             if run.write:
-                publish(name, table(rows))
+                publish(f"{name} on {run.device}" if GROUPS[name] in ANYWHERE else name, table(rows))
+    if run.write:
+        chart.draw()
 
 
 if __name__ == "__main__":

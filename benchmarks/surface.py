@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from harness import Case
 from interfaces import Torch
-from layers import dense_layer, diagonal_layer, rbm
+from layers import dense_layer, diagonal_layer, rbm, recurrent_layer
 from pararnn_xp_torch.nn import ParaGRU, ParaLSTM
 from problems import TOLERANCES, Problem, built_in, cases, linear, recurrence
 
@@ -69,6 +69,18 @@ def methods(run: Any) -> Iterator[Case]:
             )
 
 
+def untraceable(run: Any) -> Iterator[Case]:
+    """A step that is called as it is, beside the same calls in the caller's own loop."""
+
+    def step(h: Any, x: Any, p: Any) -> Any:
+        xp = px.namespace(h)
+        return xp.tanh(xp.sort(h, axis=-1) @ p["u"] + x)
+
+    problem = recurrence("A step with `sort` (4, 512, 40)", step, *built_in("elman", (4, 512, 40), run.rng())[1:])
+    for backward in (False, True):
+        yield from cases(problem, run.eager, backward=backward)
+
+
 def layers(run: Any) -> Iterator[Case]:
     torches = [each for each in run.interfaces if isinstance(each, Torch)]
     for dtype, backward in product(DTYPES, (False, True)) if torches else ():
@@ -77,4 +89,6 @@ def layers(run: Any) -> Iterator[Case]:
         for name in ("GRU", "LSTM", "RNN"):
             yield dense_layer(name, (4, 2048, 40), torches, dtype, backward)
     for dtype in DTYPES[:2]:
+        for backward in (False, True) if torches else ():
+            yield recurrent_layer((4, 512, 40), torches[:1], dtype, backward)
         yield rbm(64, [each for each in run.interfaces if each.name != "compiled"], dtype)

@@ -10,7 +10,9 @@ def _figure(value: float | None) -> str:
 
 
 def line(row: Row, columns: Sequence[str], peers: bool = True) -> str:
-    goal = "" if row.goal is None else f"{row.goal:.3g}{'×' * bool(row.peer)}: {'met' if row.met else '**missed**'}"
+    goal = (
+        "" if row.goal is None else f"{_figure(row.goal)}{'×' * bool(row.peer)}: {'met' if row.met else '**missed**'}"
+    )
     cells = [row.name, *(_figure(row.ours.get(column)) for column in columns)]
     if peers:
         speedup = f"{_figure(row.peer_time / max(row.ours.values()))}×" if row.peer else ""

@@ -71,14 +71,14 @@ def growth(run: Any) -> Iterator[Row]:
     """At ten times the length, at most eleven times the time and the memory."""
     flush, interface = np.zeros(2**24), run.interfaces[0]
     for method in ("auto", "sequential", "shooting", "newton", "quasi", "elk"):
-        dense = (1, 65536, 32) if method in ("auto", "sequential", "shooting") else (1, 2048, 16)
+        dense = (1, 65536, 32) if method in ("auto", "sequential", "shooting") else (1, 8192, 12)
         for cell, (batch, steps, width) in {"para_gru": (2, 65536, 32), "gru": dense}.items():
             arguments = [built_in(cell, (batch, length, width), run.rng()) for length in (steps, 10 * steps)]
             problems = [recurrence("", *args, method=method) for args in arguments]
             short, long = (interface.forward(each.ours, typed(each.args, "float32")) for each in problems)
             loop = recurrence("", *arguments[1], method="sequential")
             assert abs(long() - interface.forward(loop.ours, typed(loop.args, "float32"))()).max() < 1e-5
-            times = np.min([[_from_cold(call, flush) for call in (short, long)] for _ in range(run.rounds)], axis=0)
+            times = np.min([[_from_cold(call, flush) for call in (short, long)] for _ in range(3)], axis=0)
             sizes = [peak_megabytes(call, run.device) for call in (short, long)]
             for what, unit, (before, after) in [("time", "ms", times), ("memory", "MB", sizes)]:
                 if before:

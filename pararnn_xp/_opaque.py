@@ -13,9 +13,10 @@ from ._errors import InputError, TraceError
 from ._graph.dtypes import widened
 from ._graph.tape import Tape
 from ._graph.tracer import Tracer
+from ._methods.status import loop_status
 from ._plan.plan import Plan
 from ._plan.sequences import MIXED, Source
-from ._trace import RANDOM, Step, Traced, call_step, masked, settle, stored
+from ._trace import RANDOM, Step, Traced, call_step, masked, settle, storage_types, stored
 
 
 class Call:
@@ -113,6 +114,39 @@ def wrap_step(
         following = tape.add("call", [tape.xp.concat(state), *inputs], call, (sum(widths),), types[0])
         return [following[start:stop] for start, stop in call.bounds]
 
-    graph = tape.finish(stored(arguments, state, masked(called, state, inputs, flags, first), flags[0]))
+    graph = tape.finish(stored(storage_types(arguments), state, masked(called, state, inputs, flags, first), flags[0]))
     sources = [Source(at, None, (), node.shape, node.attr == "input") for at, node in enumerate(graph.arguments)]
     return Traced(Plan(graph, sources, reverse), [], batch, widths, reason)
+
+
+def run_loop(
+    step: Step,
+    arguments: Arguments,
+    batch: Shape,
+    steps: int,
+    reverse: bool,
+    leaves: Sequence[Any],
+    masks: Sequence[Array | None],
+) -> list[Array]:
+    """What `Backend.execute` gives for the loop. Through the evaluator, each step would take several times as long."""
+    backend, xp, types = arguments.backend, arguments.backend.xp, storage_types(arguments)
+    parts, count = len(arguments.state), len(arguments.inputs)
+    first = [xp.broadcast_to(part, (*batch, part.shape[-1])) for part in leaves[:parts]]
+
+    def copies(arrays: Sequence[Array]) -> list[Array]:
+        return [xp.concat([array], axis=-1) for array in arrays]
+
+    def called(state: list[Array], inputs: list[Array]) -> list[Array]:
+        """The step may write to its arguments, and to its result later."""
+        return copies(call_step(step, arguments, copies(state), copies(inputs), arguments.params))
+
+    def advance(state: list[Array], row: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        given = iter(row[count:])
+        flags = [None if mask is None else next(given) for mask in masks]
+        results = stored(types, state, masked(called, state, list(row[:count]), flags, first), flags[0])
+        return results[:parts], results[parts:]
+
+    timed = [moveaxis(xp, array, -2, 0) for array in (*arguments.inputs, *masks) if array is not None]
+    with np.errstate(all="ignore"):  # The step also runs on padding.
+        final, rows = backend.loop(advance, first, timed, steps, reverse)
+    return [*copies(final), *copies([moveaxis(xp, row, 0, -2) for row in rows]), loop_status(xp, backend.device)]

@@ -7,10 +7,12 @@ from typing import Any
 from . import _tree
 from ._arguments import GUESS, STATE, Arguments
 from ._arrays import Array, Shape, cast, dtype_name, is_array, is_number
+from ._backend.base import Job
 from ._errors import InputError, LimitError, TraceError, Untraceable
 from ._graph.dtypes import widened
+from ._methods.options import Method, Sequential
 from ._number import Number
-from ._opaque import wrap_step
+from ._opaque import run_loop, wrap_step
 from ._plan.plan import Plan, plan_trace
 from ._trace import Step, Traced, trace_step
 
@@ -96,12 +98,12 @@ class Problem:
         self.arguments = arguments = Arguments(trees, backend, last_group)
         self.backend, self.reverse = arguments.backend, bool(reverse)
         batch, self.steps = arguments.measure(steps)
-        masks = arguments.masks(self.steps, self.reverse)
+        self.masks = masks = arguments.masks(self.steps, self.reverse)
+        self.step = step.step if isinstance(step, Cell) else step
         if not self.backend.compiling() and isinstance(step, Cell):
             self.traced = step.traced(arguments, batch, masks, self.reverse)
         else:
-            function = step.step if isinstance(step, Cell) else step
-            self.traced = _trace(function, arguments, batch, masks, self.reverse, arguments.params)
+            self.traced = _trace(self.step, arguments, batch, masks, self.reverse, arguments.params)
         self.batch = self.traced.batch
         state = [self._widened(part, width) for part, width in zip(arguments.state, self.traced.widths, strict=True)]
         self.leaves = [*state, *arguments.inputs, *[mask for mask in masks if mask is not None]]
@@ -117,6 +119,15 @@ class Problem:
     @property
     def plan(self) -> Plan:
         return self.traced.trace
+
+    def execute(self, method: Method) -> list[Array]:
+        """The final state's parts, the states, and the status."""
+        backend, batch, steps, guess = self.backend, self.batch, self.steps, self.trajectory()
+        if self.traced.reason and steps:
+            method = backend.resolve(Job(self.plan.program, method, batch, steps)).method
+            if isinstance(method, Sequential):
+                return run_loop(self.step, self.arguments, batch, steps, self.reverse, self.leaves, self.masks)
+        return backend.execute(self.traced.trace, method, batch, steps, self.leaves, guess)
 
     def trajectory(self) -> list[Array]:
         """The argument `guess`, or `states`, in the order and type of the state's parts."""

@@ -67,8 +67,6 @@ def solve(
     """
     options = as_method(method)
     problem = Problem(step, (h0, xs, params, lengths, resets, guess), backend, reverse, steps)
-    *results, status = problem.backend.execute(
-        problem.traced.trace, options, problem.batch, problem.steps, problem.leaves, problem.trajectory()
-    )
+    *results, status = problem.execute(options)
     parts = len(results) // 2
     return Solution(problem.nested(results[parts:]), problem.nested(results[:parts]), problem.arguments.restore(status))

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import _tree
 from ._arguments import INPUTS, PARAMS, STATE, Arguments
-from ._arrays import Array, Shape, broadcast_shapes, dtype_name, is_array, is_number, library_name, namespace
+from ._arrays import Array, Shape, broadcast_shapes, cast, dtype_name, is_array, is_number, library_name, namespace
 from ._errors import InputError, TraceError, Untraceable
 from ._graph.dtypes import FLOATS, HALVES, ITEMSIZE, widened
 from ._graph.tape import MAX_NODES, Tape
@@ -161,34 +161,32 @@ def settle(
 
 
 def masked(
-    step: Callable[[list[Tracer], list[Tracer]], list[Tracer]],
-    state: list[Tracer],
-    inputs: list[Tracer],
-    masks: Sequence[Tracer | None],
-    first: list[Tracer],
-) -> list[Tracer]:
+    step: Callable[[list[Array], list[Array]], list[Array]],
+    state: list[Array],
+    inputs: list[Array],
+    masks: Sequence[Array | None],
+    first: list[Array],
+) -> list[Array]:
     """The step under `lengths` and `resets`, so that no solver or kernel need know of them."""
-    tape, xp = state[0].tape, state[0].tape.xp
-    valid, restart = masks
+    xp, (valid, restart) = namespace(state[0]), masks
     before = state if restart is None else [xp.where(restart, h0, h) for h0, h in zip(first, state, strict=True)]
     if valid is None:
         return step(before, inputs)
     # Padding may hold NaN, which must not reach a hoisted product's gradient.
-    inputs = [tape.cast(xp.where(valid, x, xp.zeros_like(x)), x.type) for x in inputs]
-    return step(before, inputs)
+    return step(before, [cast(xp, xp.where(valid, x, xp.zeros_like(x)), dtype_name(x.dtype)) for x in inputs])
 
 
-def stored(arguments: Arguments, state: list[Tracer], following: list[Tracer], valid: Tracer | None) -> list[Tracer]:
-    """A graph's outputs: the next state, and then what goes into `states`."""
-    tape, xp = state[0].tape, state[0].tape.xp
-    following = [
-        xp.broadcast_to(tape.cast(tape.lift(new), h.type), h.shape) for new, h in zip(following, state, strict=True)
+def stored(types: Sequence[str], state: list[Array], following: list[Array], valid: Array | None) -> list[Array]:
+    """A step's results: the next state, and then what goes into `states`, in these types."""
+    xp = namespace(state[0])
+    following = [cast(xp, new, dtype_name(h.dtype)) for new, h in zip(following, state, strict=True)]
+    shown = following = [
+        new if new.shape == h.shape else xp.broadcast_to(new, h.shape) for new, h in zip(following, state, strict=True)
     ]
-    shown = following
     if valid is not None:
         shown = [xp.where(valid, new, xp.zeros_like(new)) for new in following]
         following = [xp.where(valid, new, h) for new, h in zip(following, state, strict=True)]
-    return following + [tape.cast(new, dtype) for new, dtype in zip(shown, storage_types(arguments), strict=True)]
+    return following + [cast(xp, new, dtype) for new, dtype in zip(shown, types, strict=True)]
 
 
 def trace_step(
@@ -216,18 +214,20 @@ def trace_step(
             for at, leaf in enumerate(params)
         ]
         following = masked(lambda h, x: call_step(step, arguments, h, x, fixed), state, inputs, flags, first)
-        runs.append((tape, state, following, flags[0]))
+        runs.append((tape, state, [tape.lift(new) for new in following], flags[0]))
         return following
 
     batch, widths = settle(arguments, batch, run)
     tape, state, following, valid = runs[-1]
-    outputs = tuple([value.index for value in stored(arguments, state, following, valid)])
+    outputs = tuple([value.index for value in stored(storage_types(arguments), state, following, valid)])
     nodes = tuple(tape.nodes)
 
     def repeats(arrays: bool) -> bool:
         run(batch, widths)
         again, state, following, valid = runs.pop()
-        same_outputs = tuple([value.index for value in stored(arguments, state, following, valid)]) == outputs
+        same_outputs = (
+            tuple([value.index for value in stored(storage_types(arguments), state, following, valid)]) == outputs
+        )
         return same_outputs and again.nodes == tape.nodes and _captured_alike(tape, again, arrays)
 
     # A new step is traced many times, since one coin can fall the same way twice. After that, reading a

@@ -83,7 +83,8 @@ class Device:
 
 class CudaOnCpu(CupyBackend):
     capabilities = replace(CupyBackend.capabilities, library="numpy")
-    pointer, view, to_numpy = NumpyBackend.pointer, NumpyBackend.view, NumpyBackend.to_numpy
+    pointer, view = staticmethod(NumpyBackend.pointer), staticmethod(NumpyBackend.view)
+    to_numpy = NumpyBackend.to_numpy
 
     is_on_gpu, adopt = NumpyBackend.is_on_gpu, NumpyBackend.adopt
 

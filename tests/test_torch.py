@@ -184,12 +184,28 @@ def test_its_second_derivatives_are_right_or_raise():
 @pytest.mark.parametrize("method", ["auto", "newton"])
 def test_a_module_as_the_step(method):
     torch.manual_seed(0)
-    cell, (h0, xs, *_) = torch.nn.GRUCell(2, 3).double(), leaves()
+    module, (h0, xs, *_) = torch.nn.Bilinear(2, 3, 3).double(), leaves()
 
     def step(h, x, p):
-        return cell(x, h)
+        return module(x, h).tanh()
 
-    got = value_and_gradients(lambda *_: px.solve(step, h0, xs, method=method).states, [xs, *cell.parameters()])
+    assert px.explain(step, h0, xs).kernel is None
+    got = value_and_gradients(lambda *_: px.solve(step, h0, xs, method=method).states, [xs, *module.parameters()])
+    torch.testing.assert_close(got, value_and_gradients(lambda *_: looped(step)(h0, xs), [xs, *module.parameters()]))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("kind", [torch.nn.GRUCell, torch.nn.LSTMCell, torch.nn.RNNCell])
+def test_torchs_own_cells_get_kernels(kind, bias):
+    torch.manual_seed(0)
+    cell, (h0, xs, *_) = kind(2, 3, bias).double(), leaves()
+
+    def step(h, x, p):
+        return cell(x, h) if kind is not torch.nn.LSTMCell else torch.cat(cell(x, h.chunk(2, -1)), -1)
+
+    h0 = torch.cat([h0, -h0], -1) if kind is torch.nn.LSTMCell else h0
+    assert px.explain(step, h0, xs).kernel
+    got = value_and_gradients(lambda *_: px.solve(step, h0, xs).states, [xs, *cell.parameters()])
     torch.testing.assert_close(got, value_and_gradients(lambda *_: looped(step)(h0, xs), [xs, *cell.parameters()]))
 
 

@@ -1,33 +1,22 @@
 """Lays a dense cell's sweep out for its kernel: the table of lanes, the packed weights and the threads."""
 
 from math import prod
-from types import SimpleNamespace
 
 import numpy as np
 
-from pararnn_xp.plugin import ITEMSIZE, Form, Launcher, Matrix, Program, Span, address, edge_of, stage
+from pararnn_xp.plugin import Buffer, Form, Launcher, Matrix, Program, Span, address, edge_of, stage
 
 from ._costs import dense_cycles
 from ._dense_kernel import FIELDS, dense_kernel, padded, tile
+from ._memory import address_of, aligned, viewed
 from ._threads import share, threads_for
 
 
-def _aligned(size: int, dtype: str) -> np.ndarray:
-    memory = np.zeros(size * ITEMSIZE[dtype] + 64, np.uint8)
-    return np.ndarray(size, dtype, memory, -memory.ctypes.data % 64)
-
-
 def _weights(row: np.ndarray, matrix: Matrix, dtype: str) -> np.ndarray:
-    """A matrix where it lies in its operand."""
+    """A matrix where it lies in its operand. NumPy may have no bfloat16."""
     pointer, column = row[:2].tolist()
-    interface = {
-        "version": 3,
-        "data": (pointer + matrix.start * column, True),
-        "typestr": np.dtype("uint16" if dtype == "bfloat16" else dtype).str,
-        "shape": (matrix.rows, matrix.columns),
-        "strides": (matrix.down * column, matrix.across * column),
-    }
-    array = np.asarray(SimpleNamespace(__array_interface__=interface))
+    layout = (matrix.rows, matrix.columns), (matrix.down * column, matrix.across * column)
+    array = viewed(Buffer(pointer + matrix.start * column, Form("uint16" if dtype == "bfloat16" else dtype, *layout)))
     return (array.astype("uint32") << 16).view("float32") if dtype == "bfloat16" else array
 
 
@@ -52,17 +41,19 @@ def dense_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Lau
     def launch(words: bytes) -> None:
         given = np.frombuffer(words, np.int64, len(arrays))
         bases, rows = given.copy(), table.copy()
-        bases[numbers] = given.ctypes.data + 8 * np.array(numbers, np.int64)
+        bases[numbers] = address_of(given) + 8 * np.array(numbers, np.int64)
         rows[:, :, 0] += bases
 
         def work(first: int, last: int) -> None:
-            scratch, weights = _aligned(tile()[0] * staged.scratch, staged.dtype), _aligned(packed_size, staged.dtype)
+            scratch, weights = (
+                aligned((size,), staged.dtype, True) for size in (tile()[0] * staged.scratch, packed_size)
+            )
             for lane, count in [(first, last - first)] if shared else [(lane, 1) for lane in range(first, last)]:
                 for matrix, start in packed.items():
                     place = weights[start : start + matrix.rows * padded(matrix.columns)].reshape(matrix.rows, -1)
                     at = matrix.operand
                     place[:, : matrix.columns] = 1 if at is None else _weights(rows[lane, at], matrix, storage[at])
-                sweep(rows[lane:].ctypes.data, scratch.ctypes.data, weights.ctypes.data, count, span.steps)
+                sweep(*map(address_of, (rows[lane:], scratch, weights)), count, span.steps)
 
         work(0, lanes) if threads == 1 else share(work, lanes, threads)
 

@@ -7,7 +7,7 @@ raises, and the step then runs on real arrays.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import _activations
+from .. import _activations, cells
 from .._errors import Untraceable
 from .ir import ELEMENTWISE
 
@@ -74,6 +74,16 @@ def _linear(xp: Any, x: Any, weight: Any, bias: Any = None) -> Any:
     return product if bias is None else product + bias
 
 
+def _torch_cell(cell: Callable[..., Any]) -> Callable[..., Any]:
+    """What `torch.nn.GRUCell` and its kin call."""
+
+    def call(xp: Any, x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+        params = {"u": xp.matrix_transpose(w_hh)} | ({} if b_hh is None else {"c": b_hh})
+        return cell(h, _linear(xp, x, w_ih, b_ih), params)
+
+    return call
+
+
 _COMMON: Spellings = {
     "concat": _with_axis("concat"),
     "concatenate": _with_axis("concat"),
@@ -95,7 +105,11 @@ _TORCH: Spellings = {
     "chunk": _split,
     "unbind": _with_axis("unstack"),
     "unsqueeze": _with_axis("expand_dims"),
+    "dim": lambda xp, x: x.ndim,
     "linear": _linear,
+    "gru_cell": _torch_cell(cells.gru),
+    "lstm_cell": _torch_cell(cells.lstm),
+    "rnn_tanh_cell": _torch_cell(cells.elman),
     "lerp": lambda xp, start, end, weight: xp.add(start, xp.multiply(weight, xp.subtract(end, start))),
     "relu": lambda xp, x, inplace=False: _refuse("an in-place relu") if inplace else xp.relu(x),
     "silu": lambda xp, x, inplace=False: _refuse("an in-place silu") if inplace else _activations.silu(x),
@@ -108,7 +122,7 @@ _REFLECTED = frozenset(
 )
 _KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 METHODS = frozenset(
-    "abs amax amin astype chunk clamp clip cos exp log mean pow prod relu reshape sigmoid sin sqrt square "
+    "abs amax amin astype chunk clamp clip cos dim exp log mean pow prod relu reshape sigmoid sin sqrt square "
     "squeeze sum tanh unbind unsqueeze".split()
 )
 

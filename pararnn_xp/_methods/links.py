@@ -60,7 +60,8 @@ class Verdict(NamedTuple):
     chaotic: Tracer
 
 
-def _eye(like: Tracer) -> Tracer:
+def identity(like: Tracer) -> Tracer:
+    """The matrix that leaves such a vector as it is."""
     return like.tape.add("eye", (), None, like.shape * 2, like.type)
 
 
@@ -91,7 +92,13 @@ def blank(start: Tracer) -> Link:
     """A stretch of no steps."""
     zeros_like = start.tape.xp.zeros_like
     return Link(
-        start, start, zeros_like(start), zeros_like(start), _eye(start), zeros_like(_eye(start)), _gain(_eye(start))
+        start,
+        start,
+        zeros_like(start),
+        zeros_like(start),
+        identity(start),
+        zeros_like(identity(start)),
+        _gain(identity(start)),
     )
 
 
@@ -102,7 +109,13 @@ def ran(start: Tracer, end: Tracer, jacobian: Tracer, steps: Any = None) -> Link
     if steps is not None:
         variance *= 1 + (steps - 1) * xp.minimum(xp.sum(abs(jacobian), axis=-1), 1)
     return Link(
-        start, end, xp.zeros_like(start), abs(end), jacobian, xp.chain(_eye(start), variance, False), _gain(jacobian)
+        start,
+        end,
+        xp.zeros_like(start),
+        abs(end),
+        jacobian,
+        xp.chain(identity(start), variance, False),
+        _gain(jacobian),
     )
 
 

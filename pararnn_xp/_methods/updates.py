@@ -12,6 +12,7 @@ from .._graph.tracer import Tracer
 from .._plan.diagonal import diagonal
 from .._plan.jacobian import jacobian
 from .._plan.program import Draft, Port, Program, Role, derived
+from .links import identity
 from .options import Elk, Quasi
 
 
@@ -81,10 +82,6 @@ class _Filter(NamedTuple):
         return xp.concat([xp.reshape(part, (part.size,)) for part in self])
 
 
-def _eye(like: Tracer) -> Tracer:
-    return like.tape.add("eye", (), None, like.shape * 2, like.type)
-
-
 def _inverse(matrix: Tracer) -> Tracer:
     """Of a positive definite matrix, by halves, so that the work is in matrix products and needs no pivoting."""
     xp, half = matrix.tape.xp, matrix.shape[0] // 2
@@ -99,7 +96,7 @@ def _inverse(matrix: Tracer) -> Tracer:
 
 def _joined(first: _Filter, second: _Filter) -> _Filter:
     """Two stretches as one. This is associative."""
-    covariance = first.covariance + ROUNDING[first.mean.type] * _eye(first.mean)  # The first state has none.
+    covariance = first.covariance + ROUNDING[first.mean.type] * identity(first.mean)  # The first state has none.
     # (I + precision @ covariance)⁻¹, from a system that is positive definite.
     shrinkage = _inverse(covariance + covariance @ second.precision @ covariance) @ covariance
     forward, backward = second.transition @ shrinkage.mT, first.transition.mT @ shrinkage
@@ -129,7 +126,7 @@ def _elk(program: Program, diagonal_only: bool) -> Update:
     if diagonal_only:
         pulled, eye, squared = mismatch * slopes, draft.tape.xp.ones_like(slopes), slopes * slopes
     else:
-        pulled, eye, squared = mismatch @ slopes, _eye(mismatch), slopes.mT @ slopes
+        pulled, eye, squared = mismatch @ slopes, identity(mismatch), slopes.mT @ slopes
     draft.give("output", _Filter(kept * mismatch, -gain * pulled, kept * slopes, kept * eye, gain * squared).pack())
     slots = 1 if diagonal_only else program.slots
     channels = program.channels * program.slots // slots

@@ -15,8 +15,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # Where the solver is the faster one, on each kind of device: the widest state, the fewest steps, and the
 # most units in a step of the whole batch. torch's own kernels win beyond these.
-LIMITS = {"cpu": (256, 64, 16384), "cuda": (128, 1024, 4096)}
-CPU_LSTM_LIMITS = (64, 2048, 512)  # torch has a fused kernel for this one.
+LIMITS = {"cpu": [(256, 64, 16384)], "cuda": [(128, 1024, 4096)]}
+CPU_LSTM_LIMITS = [(64, 2048, 512), (128, 8192, 256)]  # torch has a fused kernel for this one.
 CUDNN_STEPS = 65_535  # It refuses more.
 
 
@@ -53,10 +53,11 @@ class _Dense(nn.RNNBase):
             return input.ndim != 2 or self._prefers_torch(input.unsqueeze(int(not self.batch_first)))
         if torch.compiler.is_compiling() or (data.is_cuda and steps > CUDNN_STEPS):  # torch's own cannot do either.
             return False
-        if data.device.type not in LIMITS or not (data.is_floating_point() and batch and kernels_for(data.device.type)):
-            return True
-        width, fewest, units = CPU_LSTM_LIMITS if data.is_cpu and self.mode == "LSTM" else LIMITS[data.device.type]
-        return self.hidden_size > width or steps < fewest or batch * self.hidden_size > units
+        limits = CPU_LSTM_LIMITS if data.is_cpu and self.mode == "LSTM" else LIMITS.get(data.device.type, ())
+        for width, fewest, units in limits:
+            if steps >= fewest and self.hidden_size <= width and 0 < batch * self.hidden_size <= units:
+                return not (data.is_floating_point() and kernels_for(data.device.type))
+        return True
 
     def _direction(
         self, layer: int, reverse: bool, x: Tensor, first: tuple[Tensor, ...], lengths: Tensor | None

@@ -1,0 +1,25 @@
+"""The benchmarks' own code. They set JAX's precision for the whole process, so they run in another."""
+
+from support import ROOT, python
+
+SCRIPT = """
+import pytest, gpu_targets, harness, run
+from table import table
+
+harness.fastest = lambda calls, rounds: {name: 1.0 + (name == "torch") for name in calls}
+gpu_targets.SHAPES[:] = [(2, 9, 3)] * 6
+gpu_targets.DENSE[:] = [("GRU", (2, 70, 12), 1, 1, 2)]
+settings = run.settings("--device cpu --draws 1 --skip compiled --skip JAX".split())
+for group in (*run.ON_A_GPU, run.drawn.drawn_scans):
+    print(table(list(run.measured(group, settings))))
+
+ones = gpu_targets.torch.ones(3)
+with pytest.raises(AssertionError, match="wrong: torch is off by 0.001"):
+    harness.measure(harness.Case("wrong", {"torch": lambda: ones + 1e-3}, {}, lambda: ones), 1)
+"""
+
+
+def test_the_gpus_groups_run_on_a_cpu_and_a_wrong_result_is_not_timed():
+    output = python("-c", SCRIPT, cwd=ROOT / "benchmarks").stdout
+    assert "| `para_gru`, geometric mean | 2 |" in output and "5×: **missed**" in output
+    assert "Where the slowest interface spent its time" in output
