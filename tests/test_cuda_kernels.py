@@ -101,6 +101,14 @@ def test_shooting_in_half_precision(dtype):
         assert not first.fell_back and not s.solves(*args, method="shooting", guess=first.states).fell_back
 
 
+def test_a_small_system_with_more_parameters_than_registers():
+    def step(h, x, p):
+        return 0.5 * h + sum((h * p[0, at] + x) * p[1, at] for at in range(70)) / 70
+
+    with emulating() as s:
+        s.solves(step, s.uniform(1), s.normal(300, 1), s.normal(2, 70), method="sequential")
+
+
 def test_totals_after_an_odd_number_of_links():
     """One lane in three blocks. The totals are doubles, and a link is seven floats."""
 

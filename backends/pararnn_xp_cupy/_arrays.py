@@ -31,7 +31,8 @@ class Signature(NamedTuple):
         operands = forms[: len(forms) - len(program.results)]
         ports = (*with_guess(program, len(operands)).operands, *program.results)
         # Narrow cells are bound by latency whatever their addresses cost, and so share kernels between widths.
-        wide = program.channels >= WARP or stage(program) is not None
+        widths = [program.channels, *(port.width for port in ports if port.role == "param")]
+        wide = max(widths) >= WARP or stage(program) is not None
         packed = (wide and _is_packed(program, *each, steps) for each in zip(ports, forms, strict=True))
         storage, numbers = tuple(form.dtype for form in operands), tuple(form.shape is None for form in operands)
         return Signature(kernel, storage, numbers, tuple(packed), rank)

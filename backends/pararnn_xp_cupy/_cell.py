@@ -1,6 +1,7 @@
 """Prints the struct `Cell`: one lane's view of a program, which every schedule for small cells is built on."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from pararnn_xp.plugin import ITEMSIZE, Program, Stages, derived, expand, render, unroll, with_jacobian
 
@@ -10,6 +11,7 @@ from ._target import TARGET, block, c_type, fused
 MAX_AHEAD = 16
 AHEAD_BYTES = 192  # Of registers, for the inputs that are loaded ahead.
 AHEAD_OPERATIONS = 1600  # In the unrolled loop, which should stay in the instruction cache.
+MAX_KEPT = 128  # Values that follow from the parameters alone. More would spill, and be slow to compile.
 LIGHT_NUMBERS = 20  # The most that a light cell's thread keeps from step to step, besides its inputs.
 
 
@@ -40,6 +42,7 @@ class Cell:
             self.stores[role].append((index, operands + result, column))
 
         self.stages = Stages(graph)
+        self.kept = self.stages.kept if len(self.stages.kept) <= MAX_KEPT else []
         self.counts: Counter[str] = Counter()
         self.slots = []  # The state's slots are kept in one array for each type.
         for index in graph.with_role("state"):
@@ -61,6 +64,21 @@ class Cell:
         value = self.arrays.value(self.type(index), array, column)
         return f"if (isfinite({value})) {slot} = {value};"
 
+    def computed(self, indices: Sequence[int], outputs: Iterable[int]) -> list[str]:
+        """Statements for these nodes. Each parameter among them is loaded where it is first needed."""
+        lines, unloaded = [], set(self.graph.with_role("param")).intersection(indices)
+
+        def load(needed: Iterable[int]) -> None:
+            for index in sorted(unloaded.intersection(needed)):
+                lines.append(f"const {self.type(index)} v{index} = {self.read(index)};")
+                unloaded.remove(index)
+
+        for index in indices:
+            load(self.graph.nodes[index].args)
+            lines += render(self.graph, TARGET, [index])
+        load(outputs)
+        return lines
+
     def blocks_each(self) -> int:
         """How many blocks of `shooting` a multiprocessor should hold, at least.
 
@@ -68,7 +86,7 @@ class Cell:
         which keep more bytes in flight.
         """
         halves = any(ITEMSIZE[self.graph.nodes[index].dtype] == 2 for index in self.graph.with_role("input"))
-        numbers = len(self.stages.kept) + 2 * len(self.stores["total"]) + 3 * len(self.stores["jacobian"])
+        numbers = len(self.kept) + 2 * len(self.stores["total"]) + 3 * len(self.stores["jacobian"])
         return 3 if halves and self.ahead == MAX_AHEAD and numbers <= LIGHT_NUMBERS else 1
 
     def types(self) -> str:
@@ -104,16 +122,17 @@ struct Totals {{
         guesses = [self.guess(*part, *column) for part, column in zip(state, columns, strict=False)]
         return f"""{self.types()}
 struct Cell {{
+  const Words& words;
   const Layout& layout;
   const Index chunk;
   {block((f"char* at{array};" for array in self.arrays.in_memory), 2)}
-  {block((f"{self.type(index)} fixed{index};" for index in self.stages.kept), 2)}
+  {block((f"{self.type(index)} fixed{index};" for index in self.kept), 2)}
 
-  INLINE Cell(const Words& words, const Layout& layout, const Place& place) : layout(layout), chunk(place.chunk) {{
+  INLINE Cell(const Words& words, const Layout& layout, const Place& place)
+      : words(words), layout(layout), chunk(place.chunk) {{
     {block(self.arrays.located())}
-    {block(f"const {self.type(index)} v{index} = {self.read(index)};" for index in graph.with_role("param"))}
-    {block(render(graph, TARGET, self.stages.before))}
-    {block(f"fixed{index} = v{index};" for index in self.stages.kept)}
+    {block(self.computed(self.stages.before if self.kept else [], self.kept))}
+    {block(f"fixed{index} = v{index};" for index in self.kept)}
   }}
   INLINE State first() const {{
     State state;
@@ -133,8 +152,8 @@ struct Cell {{
                    bool stores = true, T* jacobian = nullptr) const {{
     {block(f"const auto v{index} = {slot};" for index, slot in state)}
     {block(f"const auto v{index} = inputs.v{index};" for index in inputs)}
-    {block(f"const auto v{index} = fixed{index};" for index in self.stages.kept)}
-    {block(render(graph, TARGET, self.stages.each_step))}
+    {block(f"const auto v{index} = fixed{index};" for index in self.kept)}
+    {block(self.computed(self.stages.each_step if self.kept else range(len(graph.nodes)), graph.outputs))}
     {block(f"{slot} = v{index};" for (index, _, _), slot in finals)}
     {block("if (stores) " + self.write(store, f"v{store[0]}") for store in stores["output"])}
     {block(f"terms.t{at} += v{index};" for at, (index, _, _) in enumerate(stores["total"]))}
