@@ -80,14 +80,16 @@ class Cell:
         return lines
 
     def blocks_each(self) -> int:
-        """How many blocks of `shooting` a multiprocessor should hold, at least.
+        """How many blocks a multiprocessor should hold at least, or zero to leave that to the compiler.
 
-        A load of a half takes a whole register for two bytes. So a light cell gives up registers for more threads,
-        which keep more bytes in flight.
+        A light cell gives up registers for threads, so that the loop takes a wide batch in one wave. In half precision,
+        where a load takes a whole register for two bytes, shooting needs them too, to keep enough bytes in flight.
         """
-        halves = any(ITEMSIZE[self.graph.nodes[index].dtype] == 2 for index in self.graph.with_role("input"))
         numbers = len(self.kept) + 2 * len(self.stores["total"]) + 3 * len(self.stores["jacobian"])
-        return 3 if halves and self.ahead == MAX_AHEAD and numbers <= LIGHT_NUMBERS else 1
+        if self.ahead < MAX_AHEAD or numbers > LIGHT_NUMBERS:
+            return 0
+        halves = any(ITEMSIZE[self.graph.nodes[index].dtype] == 2 for index in self.graph.with_role("input"))
+        return 4 if not self.stores["jacobian"] else 3 if halves else 0
 
     def types(self) -> str:
         inputs, totals = self.graph.with_role("input"), self.stores["total"]

@@ -79,7 +79,8 @@ INLINE Outcome run_chunk(Cell& cell, Index first, Index stop, bool rerun, Units&
       compare(own + at, mark + slot, units.noise + slot, units.shift + slot, moves, lost, &gap, moves, lost, &excused);
       sizes.add(gap, own[at]), apart |= *lost == 0, unexcused |= excused == 0;
     });
-    const Real distance = sizes.gather(), all_lost = !__syncthreads_or(apart), all_excused = !__syncthreads_or(unexcused);
+    const Real distance = sizes.gather();
+    const Real all_lost = !__syncthreads_or(apart), all_excused = !__syncthreads_or(unexcused);
     Real merged;
     has_merged(&all_lost, &all_excused, &distance, &before, &merged), before = distance;
     outcome = {merged ? 0 : distance, merged ? from_bits(sizes.gap) : 0};
