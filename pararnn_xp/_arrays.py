@@ -63,7 +63,8 @@ def library_name(xp: Any) -> str:
 
 
 def device_of(array: Array) -> Any:
-    return getattr(array, "device", None)  # JAX's tracers have none.
+    device = getattr(array, "device", None)  # JAX's tracers have none.
+    return array.device.id if _is_from(array, "cupy", "ndarray") else device  # Caches hash it, which CuPy's forbids.
 
 
 _NUMPY_NAMES = {np.dtype(code): np.dtype(code).name for code in "?bhilBHILefdFD"}

@@ -46,6 +46,11 @@ def test_a_cell_on_cupy_arrays(memory, method):
     np.testing.assert_allclose(memory.read(states), loop(px.cells.para_gru, h0, xs, params), atol=1e-14, rtol=0)
 
 
+def test_the_reference_backend_takes_a_cell_on_cupy_arrays(memory):
+    h0, xs = memory.lend(np.zeros(3)), memory.lend(np.ones((5, 3)))
+    assert px.explain(px.Cell(lambda h, x: h * x), h0, xs, backend="reference").channels == 3
+
+
 def test_a_borrowed_backend_has_the_standard_namespace(memory):
     """The core's drivers use it on another framework's buffers. CuPy's own functions take no `device`."""
     with CupyBackend.borrow(0, 0) as kernels:

@@ -62,6 +62,7 @@ def test_a_state_that_fades_to_nothing_and_one_that_returns():
         a, b = s.uniform(3, 900, 7, low=0.4, high=0.9), np.zeros((3, 900, 7), "float32")
         a[0, 100:200] = 1 / a[0, :100]
         solves(s, affine, s.normal(7), (a, b))
+        assert not solves(s, affine, s.normal(7), (a[1:], b[1:])).fell_back
 
 
 def test_only_the_block_with_a_nan_runs_the_loop():

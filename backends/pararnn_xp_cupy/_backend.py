@@ -47,7 +47,7 @@ class CupyBackend(KernelBackend):
     capabilities = Capabilities("cupy", ("float16", "bfloat16", "float32", "float64"), kernels=True)
 
     def __init__(self, xp: Any, device: Any) -> None:
-        super().__init__(xp, int(device))  # The core hashes it, which CuPy's own `Device` does not allow.
+        super().__init__(xp, device)
         self.gpu = _device.device(self.device)
 
     @classmethod
@@ -66,7 +66,7 @@ class CupyBackend(KernelBackend):
     def adopt(cls, array: Array, source: type[Backend], device: Any = None) -> Array:
         if source.is_on_gpu(array):
             return cupy.from_dlpack(array)
-        with device or cupy.cuda.Device():
+        with cupy.cuda.Device(device):
             return cupy.asarray(source.to_numpy(array))
 
     @classmethod

@@ -71,7 +71,9 @@ def _gain(jacobian: Tracer) -> Tracer:
 
 def _deviation(link: Link) -> Tracer:
     xp = link.end.tape.xp
-    return xp.sqrt(abs(xp.reshape(link.noise, (-1,))[:: link.end.size + 1]))
+    deviation = xp.sqrt(abs(xp.reshape(link.noise, (-1,))[:: link.end.size + 1]))
+    # The square of a state that has faded underflows, though the loop still rounds it.
+    return xp.where(deviation == 0, xp.minimum(abs(link.end), link.peak), deviation)
 
 
 def difference(xp: Any, a: Array, b: Array) -> Array:
