@@ -12,8 +12,9 @@ from ._arrays import Array, dtype_named, is_number
 from ._backend.base import Backend, Job
 from ._backend.registry import kernels_for
 from ._errors import InputError, LimitError
-from ._methods.approximate import CHECKS
+from ._methods.approximate import CHECKS, Approximation
 from ._methods.iterate import lagged
+from ._methods.links import difference
 from ._methods.options import BY_NAME, Auto, Method, Sequential, as_method
 from ._methods.relaxation import Pass
 from ._methods.spans import Span
@@ -83,12 +84,14 @@ class Diagnosis:
 
 
 def _residual(xp: Any, iterate: Any, reverse: bool) -> Array:
-    """A pass without a Jacobian keeps only the residual of the chunks that have merged."""
-    if not isinstance(iterate, Pass):
+    """Only the exact iterations keep it. A pass without a Jacobian keeps that of the chunks that have merged."""
+    if isinstance(iterate, Pass):
+        ends = lagged(xp, iterate.marks[-1], iterate.starts[..., -1 if reverse else 0, :], -1 if reverse else 1)
+        gaps = abs(difference(xp, ends, iterate.starts))
+    elif isinstance(iterate, Approximation):
+        gaps = abs(difference(xp, iterate.ends, iterate.following))
+    else:
         return iterate.residual
-    starts, ends = iterate.starts, iterate.marks[-1]
-    wanted = lagged(xp, ends, starts[..., -1 if reverse else 0, :], -1 if reverse else 1)
-    gaps = xp.where((wanted == starts) | (xp.isnan(wanted) & xp.isnan(starts)), 0.0, xp.abs(wanted - starts))
     return xp.astype(xp.max(xp.where(xp.isnan(gaps), inf, gaps)), xp.float32)
 
 

@@ -10,10 +10,23 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from pararnn_xp import Auto
-from pararnn_xp.plugin import Array, Buffer, Form, Job, KernelBackend, Program, Shape, Span, contiguous, kernels_for
+from pararnn_xp.plugin import (
+    Array,
+    Buffer,
+    Form,
+    Job,
+    KernelBackend,
+    Program,
+    Shape,
+    Span,
+    contiguous,
+    is_affine,
+    kernels_for,
+)
 
 Call = Callable[..., list[Array]]
 CALLBACK_WORK = 150_000  # Operations on single numbers.
+FEW_STEPS = 8
 _TARGETS = {"cpu": "xla_buffer_python_cpu_callback", "cuda": "xla_buffer_python_gpu_callback"}
 
 
@@ -51,9 +64,13 @@ def _fill(job: Job, platform: str, context: Any, results: Sequence[Any], *arrays
 
 
 def is_left_to_xla(job: Job, platform: str) -> bool:
-    """Whether `auto` has so little to do that XLA's own code finishes before a callback could start."""
+    """Whether `auto` has so little to do that XLA's own code finishes before a callback could start.
+
+    XLA rounds differently, which a longer nonlinear run could amplify until it parted from the other methods' result.
+    """
     work = prod(job.batch) * job.steps * job.program.channels * sum(node.size for node in job.program.graph.nodes)
-    return isinstance(job.method, Auto) and (job.steps == 1 or (platform == "cpu" and work < CALLBACK_WORK))
+    small = platform == "cpu" and work < CALLBACK_WORK and (job.steps <= FEW_STEPS or is_affine(job.program))
+    return isinstance(job.method, Auto) and (job.steps == 1 or small)
 
 
 @lru_cache(maxsize=1024)

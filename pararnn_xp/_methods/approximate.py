@@ -28,7 +28,7 @@ CHECKS = 3  # A check that fails has worked out Newton's correction, which the n
 SETTLED = 4  # Roundings of a slot's peak, within which a mismatch is not worth an update.
 
 
-class _Iterate(NamedTuple):
+class Approximation(NamedTuple):
     starts: Array
     ends: Array  # One step on from each start.
     following: Array  # The next start.
@@ -53,7 +53,7 @@ class _Approach:
     def map(self, program: Program, *operands: Array) -> list[Array]:
         return self.backend.map(program, self.job.batch, self.job.steps, operands)
 
-    def measured(self, starts: Array, lowest: Array, strikes: Array, updates: Array) -> _Iterate:
+    def measured(self, starts: Array, lowest: Array, strikes: Array, updates: Array) -> Approximation:
         xp, job, program = self.xp, self.job, self.job.program
         (ends,) = self.map(programs.stepping(program), starts, *self.others)
         following = lagged(xp, starts, ends[..., 0 if program.reverse else -1, :], -self.lag)
@@ -63,9 +63,9 @@ class _Approach:
         distance = xp.astype(xp.sum(distance), xp.float32)
         better = distance <= PROGRESS * lowest
         lowest, strikes = xp.where(better, distance, lowest), xp.where(better, 0.0, strikes + 1)
-        return _Iterate(starts, ends, following, mismatch, share, xp.max(shares), lowest, strikes, updates)
+        return Approximation(starts, ends, following, mismatch, share, xp.max(shares), lowest, strikes, updates)
 
-    def advanced(self, last: _Iterate) -> _Iterate:
+    def advanced(self, last: Approximation) -> Approximation:
         backend, xp, job, (elements, scan) = self.backend, self.xp, self.job, self.update
 
         def fold(before: Array, mapped: list[Array]) -> tuple[Array, list[Array]]:
@@ -80,11 +80,11 @@ class _Approach:
         starts = lagged(xp, states, self.origin, self.lag)
         return self.measured(starts, last.lowest, last.strikes, last.updates + 1)
 
-    def is_close(self, at: _Iterate) -> Array:
+    def is_close(self, at: Approximation) -> Array:
         """Whether one of Newton's corrections should remove what is left."""
         return at.worst <= sqrt(self.rounding)
 
-    def unfinished(self, at: _Iterate) -> Array:
+    def unfinished(self, at: Approximation) -> Array:
         stalled = (at.strikes >= self.method.patience) | (self.is_close(at) & (at.strikes >= self.last_strikes))
         return (at.worst > SETTLED * self.rounding) & (at.updates < self.method.max_iters) & ~stalled
 
