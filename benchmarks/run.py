@@ -23,6 +23,7 @@ ANYWHERE = [
     *(surface.linear_solvers, surface.linearize, surface.methods, surface.untraceable, surface.layers),
     *(drawn.drawn_cells, drawn.drawn_scans, drawn.drawn_layers, drawn.auto),
 ]
+GOALS = [*ON_A_CPU, *ON_A_GPU, targets.never_converging]
 GROUPS = {group.__name__: group for group in ON_A_CPU + ON_A_GPU + ANYWHERE}
 
 
@@ -37,7 +38,9 @@ def settings(arguments=None):
     parser.add_argument("--skip", action="append", default=[], metavar="INTERFACE", help="such as `compiled`")
     parser.add_argument("--seed", type=int, default=0, help="of the cells, shapes and data")
     parser.add_argument("--draws", type=int, default=24, help="in each group that draws at random")
-    parser.add_argument("--rounds", type=int, default=5, help="the turns that each call gets")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="the turns that each call gets; thrice as many for a goal"
+    )
     parser.add_argument("--write", action="store_true", help="put the tables into the docs")
     run = parser.parse_args(arguments)
     if unknown := set(run.groups) - set(GROUPS):
@@ -53,7 +56,7 @@ def settings(arguments=None):
 def measured(group, run):
     for each in group(run):
         if re.search(run.pattern, each.name):
-            row = measure(each, run.rounds) if isinstance(each, Case) else each
+            row = measure(each, run.rounds * (3 if group in GOALS else 1)) if isinstance(each, Case) else each
             print(line(row, list(row.ours)), row.profile, file=sys.stderr, flush=True)
             yield row
 

@@ -32,6 +32,7 @@ def memory(monkeypatch):
     memory, load = HostMemory(), registry._load
     monkeypatch.setattr(_device, "device", lambda index: cuda_on_cpu.Device)
     monkeypatch.setattr(_backend, "_borrowed", nullcontext)
+    monkeypatch.setattr(CupyBackend, "devices", cuda_on_cpu.CudaOnCpu.devices)
     monkeypatch.setattr(cupy, "empty", lambda shape, dtype: memory.lend(np.empty(shape, dtype)))
     monkeypatch.setattr(registry, "_load", lambda name: CupyBackend if name == "cupy" else load(name))
     return memory
