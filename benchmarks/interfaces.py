@@ -76,7 +76,7 @@ class Torch(Numpy):
         if not self.compiled:
             return function
         torch.compiler.reset()  # The cases share their code, and would meet the limit on recompiling.
-        return torch.compile(lambda *args: function(*args), fullgraph=True)
+        return torch.compile(lambda *args: function(*args))
 
     def forward(self, function: Callable[..., Any], args: Any) -> Call:
         return torch.no_grad()(super().forward(self.prepared(function), args))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import _tree
-from ._arguments import STATE
+from ._arguments import STATE, Arguments
 from ._arrays import Array, device_of, namespace
 from ._backend.base import Job
 from ._errors import InputError, LimitError
@@ -75,6 +75,9 @@ def linearize(
     """Linearises the recurrence around `states` (..., T, D), which need not solve it."""
     if states is None:
         raise InputError("states must be the trajectory to linearise around, not None.")
+    home = Arguments((h0, *[None] * 5), backend, "states").backend
+    if home.compiling():  # The result's structure comes from a plan, and nothing is planned under a compiler.
+        return home.uncompiled(linearize)(step, h0, xs, params, states, backend=backend)
     steps = (
         None
         if xs is not None

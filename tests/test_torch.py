@@ -255,3 +255,13 @@ def test_the_host_never_waits():
 def test_a_device_that_is_not_current():
     args = leaves(device="cuda:1", steps=3000)
     torch.testing.assert_close(value_and_gradients(solved(), args), value_and_gradients(looped(), args))
+
+
+def test_linearize_runs_between_compiled_graphs():
+    def function(h0, xs, a):
+        return 2 * px.linearize(lambda h, x, p: torch.sin(p * h), h0, xs, a + 1, xs).jacobians
+
+    h0, xs, a = torch.rand(3), torch.rand(5, 3), torch.rand(3)
+    before = torch.cat([h0[None], xs[:-1]])
+    got = torch.compile(function, backend="aot_eager")(h0, xs, a)
+    torch.testing.assert_close(got, 2 * (a + 1) * torch.cos((a + 1) * before))

@@ -108,6 +108,9 @@ class TorchBackend(Core):
     def compiling(self) -> bool:
         return torch.compiler.is_dynamo_compiling() and _prepare_dynamo()
 
+    def uncompiled(self, function: Any) -> Any:
+        return torch.compiler.disable(function)
+
     def on_host(self, array: Array) -> bool:
         return not torch.compiler.is_compiling() and array.is_cpu and not _transformed(array)
 

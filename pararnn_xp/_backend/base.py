@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._arrays import Array, Shape
+from .._arrays import Array, Function, Shape
 from .._errors import BackendError, InputError
 from .._graph.dtypes import ROUNDING
 from .._methods.dispatch import check_memory, solve_iteratively
@@ -124,6 +124,10 @@ class Backend:
     def compiling(self) -> bool:
         """Whether a compiler is reading the caller's Python, so that nothing may be cached or planned yet."""
         return False
+
+    def uncompiled(self, function: Function) -> Function:
+        """The function, out of that compiler's sight."""
+        return function
 
     def on_host(self, array: Array) -> bool:
         """Whether reading the array's values costs no wait for a device."""
