@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pararnn_xp_torch
 import torch
-from harness import Call, Case
+from harness import Call, Case, unchecked
 from interfaces import Torch
 from pararnn_xp_torch.nn import ParaGRU, ParaLSTM, Recurrent
 from problems import TOLERANCES, Shape, label, python_loop
@@ -58,6 +58,7 @@ def dense_layer(
         _call(plain, partial(_in_pieces, module), x.to(module.weight_hh_l0.dtype), list(module.parameters()), backward)
         for module in (theirs, exact)
     )
+    peer = unchecked(peer) if "16" in dtype else peer  # It sums in half precision, and can be far off.
     name = label(f"`{kind}` {shape}", dtype, backward)
     tolerance = max(TOLERANCES[dtype], 3e-3 * (backward and dtype == "float32"))  # torch sums its own in float32.
     return Case(name, calls, {"cuDNN" if x.is_cuda else f"`nn.{kind}`": peer}, want, 1 / 1.1, tolerance, plain.device)

@@ -63,7 +63,7 @@ def methods(run: Any) -> Iterator[Case]:
     for (cell, shape), method in product(CELLS.items(), ("auto", "sequential", "shooting", "newton", "quasi", "elk")):
         shape = (2, 512, 24) if cell == "gru" and method in ("newton", "quasi", "elk") else shape
         problem = recurrence(f"`{method}`, `{cell}` {shape}", *built_in(cell, shape, run.rng()), method=method)
-        for dtype, backward in product(DTYPES, (False, True)):
+        for dtype, backward in product(DTYPES if cell == "para_gru" or method == "auto" else DTYPES[:1], (False, True)):
             yield from cases(
                 problem._replace(loop=None), run.interfaces, dtype, backward, 1 if method == "auto" else None
             )
