@@ -68,7 +68,7 @@ def publish(name, text):
     if not any(re.search(marked, old) for old in pages.values()):
         pages[DOCS / "benchmarks.md"] += f"\n## {name}\n\n<!-- {name} -->\n<!-- end -->\n"
     for page, old in pages.items():
-        page.write_text(re.sub(marked, lambda _: f"\n{text}\n\n", old), "utf-8")
+        page.write_text(re.sub(marked, lambda _: f"\n{text}\n\n", old, count=1), "utf-8")
 
 
 def main():
