@@ -113,4 +113,4 @@ class NumpyBackend(KernelBackend):
             return super().describe(job)
         if stage(job.program):
             return "generated CPU kernel for a dense cell", "the cell's matrices fit in the cache"
-        return f"generated CPU kernel, {LANES} lanes wide", "the cell unrolls into scalar code"
+        return "generated CPU kernel", "the cell unrolls into scalar code"
