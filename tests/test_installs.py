@@ -30,7 +30,7 @@ pytestmark = pytest.mark.skipif(not os.environ.get("PARARNN_XP_FULL"), reason="i
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     python("-m", "hatchling", "build", "--target", "wheel", "--directory", folder, cwd=ROOT)
-    return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+file://localhost{ROOT.as_posix()}"}
 
 
 @pytest.mark.parametrize("extra", ["", *EXTRAS])

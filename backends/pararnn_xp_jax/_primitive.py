@@ -140,8 +140,9 @@ def _batch(
     return Binding.along(axis).bind(job, moved), [*[0] * len(job.program.results), None]
 
 
-def _prune(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
+def _prune(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Under `jit`, states that nothing reads are not stored. An unfinished iterate is emitted with all its parts."""
+    equation = rest[-1]  # JAX 0.12 passes more before it.
     job = equation.params["job"]
     if not any(used):
         return [False] * len(equation.invars), None
