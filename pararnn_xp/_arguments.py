@@ -141,13 +141,20 @@ class Arguments:
         if self.resets:
             restart = self.resets[0][..., None]
         if self.lengths:
-            (lengths,) = self.lengths
             time = xp.arange(steps, device=self.backend.device)[:, None]
-            lengths = xp.astype(lengths, time.dtype)[..., None, None]
-            if self.backend.on_host(lengths) and xp.any((lengths < 0) | (lengths > steps)):
-                found = f"from {int(xp.min(lengths))} to {int(xp.max(lengths))}"
-                raise InputError(f"lengths must be from 0 to {steps}, the number of steps, but they run {found}.")
-            valid = time < lengths
-            if reverse:  # The stored state before the first valid step is padding, so that step must not read it.
-                restart = time == lengths - 1 if restart is None else restart | (time == lengths - 1)
+            valid, last = self.within(self.lengths[0], time, steps, "the number of steps", reverse)
+            if reverse:
+                restart = last if restart is None else restart | last
         return [valid, restart]
+
+    def within(self, lengths: Array, time: Array, total: int, counted: str, reverse: bool) -> tuple[Array, Any]:
+        """Which of the steps at `time` (T, 1) are valid, of `total` in all; and in reverse, which is run first.
+
+        The stored state before that one is padding, so it must start from h0.
+        """
+        xp = self.backend.xp
+        lengths = xp.astype(lengths, time.dtype)[..., None, None]
+        if self.backend.on_host(lengths) and xp.any((lengths < 0) | (lengths > total)):
+            found = f"from {int(xp.min(lengths))} to {int(xp.max(lengths))}"
+            raise InputError(f"lengths must be from 0 to {total}, {counted}, but they run {found}.")
+        return time < lengths, time == lengths - 1 if reverse else None

@@ -69,14 +69,10 @@ class Stretch(Problem):
         leaves, arguments, xp = list(self.leaves), self.arguments, self.backend.xp
         if self.lengths is not None:
             time = offset + xp.arange(self.steps, device=self.backend.device)[:, None]
-            lengths = xp.astype(self.lengths, time.dtype)[..., None, None]
-            if self.backend.on_host(lengths) and xp.any((lengths < 0) | (lengths > total)):
-                found = f"from {int(xp.min(lengths))} to {int(xp.max(lengths))}"
-                raise InputError(f"lengths must be from 0 to {total}, the steps on all ranks, but they run {found}.")
             valid = len(arguments.state) + len(arguments.inputs)  # The masks' place among the leaves.
-            leaves[valid] = time < lengths
+            leaves[valid], last = arguments.within(self.lengths, time, total, "the steps on all ranks", self.reverse)
             if self.reverse:
-                leaves[valid + 1] = leaves[valid + 1] | (time == lengths - 1)
+                leaves[valid + 1] = leaves[valid + 1] | last
         return self.plan.operands(self.backend, leaves)
 
     def solution(self, results: Sequence[Array]) -> Solution:
