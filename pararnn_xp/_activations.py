@@ -9,7 +9,7 @@ from ._graph import portable
 def _apply(name: str, x: Array) -> Array:
     xp = namespace(x)
     own = getattr(xp, name, None)  # The tracer has them all, and torch has some.
-    return own(x) if own else portable.FOR_ARRAYS[name](xp, x)
+    return portable.FOR_ARRAYS[name](xp, x) if own is None else own(x)
 
 
 def sigmoid(x: Array) -> Array:

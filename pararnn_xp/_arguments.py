@@ -25,7 +25,7 @@ class Arguments:
     """The arrays of one call, as arrays of the backend that will run it."""
 
     def __init__(self, trees: tuple[Any, ...], backend: str | None, last_group: str) -> None:
-        self.labels = ("h0", "xs", "params", "lengths", "resets", last_group)
+        self.trees, self.labels = trees, ("h0", "xs", "params", "lengths", "resets", last_group)
         self.groups: list[list[Any]] = []
         self.structures: tuple[_tree.Structure, ...] = ()
         for tree in trees:
@@ -47,6 +47,11 @@ class Arguments:
                     leaves[at] = self.admit(leaf, group, at)
         self.state, self.inputs, self.params, self.lengths, self.resets, self.guess = self.groups
         self.backend: Backend = kind(namespace(self.state[0]) if self.converts else xp, device_of(self.state[0]))
+
+    @property
+    def home_name(self) -> str:
+        """Of the backend for the caller's own library."""
+        return "reference" if self.home is Backend else self.library
 
     def name(self, group: int, at: int) -> str:
         return (
@@ -94,8 +99,10 @@ class Arguments:
             (leaf.shape, leaf.dtype) if is_array(leaf) else None for leaf in self.state + self.params + self.lengths
         ]
         arrays += [((leaf.shape[:-2], leaf.shape[-1]), leaf.dtype) for leaf in self.inputs]
+        if self.library == "jax":
+            arrays += [getattr(leaf, "weak_type", None) for leaf in self.inputs + self.params]
         resets = [leaf.shape[:-1] for leaf in self.resets]
-        return self.structures[:3], *arrays, len(self.lengths), *resets, self.kind, self.backend.device
+        return self.structures[:3], *arrays, len(self.lengths), *resets, self.kind, self.home, self.backend.device
 
     def measure(self, steps: int | None) -> tuple[Shape, int]:
         """The batch shape that the arguments broadcast to, and the number of steps."""

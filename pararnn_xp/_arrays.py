@@ -17,6 +17,15 @@ def compile_time_constant(function: Function) -> Function:
     return function
 
 
+COMPILED_WHOLE: list[Any] = []
+
+
+def compiled_whole_or_not_at_all(function: Function) -> Function:
+    """Marks a function that `torch.compile` must not cut into pieces: a piece would repeat the step's effects."""
+    COMPILED_WHOLE.append(function)
+    return function
+
+
 def _is_from(value: Any, module: str, name: str) -> bool:
     """For the libraries that need `array_api_compat`, whose own test makes `torch.compile` warn."""
     library = sys.modules.get(module)
@@ -45,7 +54,7 @@ def namespace(*arrays: Array) -> Any:
         return np
     for array in arrays:
         if hasattr(array, "tape"):
-            return array.tape.xp
+            return array.__array_namespace__()
     if arrays and all(isinstance(array, (np.ndarray, np.generic)) for array in arrays):
         return np
     if arrays and all(_is_from(array, "torch", "Tensor") for array in arrays):

@@ -169,13 +169,19 @@ def diagnose(
     """
     asked = as_method(method)
     problem = Problem(step, (h0, xs, params, lengths, resets, guess), backend, reverse, steps)
-    own, job = problem.backend, Job(problem.plan.program, Auto(), problem.batch, problem.steps)
+    with problem.permissive():
+        return _diagnosis(problem, asked)
+
+
+def _diagnosis(problem: Problem, asked: Method) -> Diagnosis:
+    plan = problem.plan("diagnose")
+    own, job = problem.backend, Job(plan.program, Auto(), problem.batch, problem.steps)
     if not job.steps * prod(job.batch):
         raise InputError(f"diagnose needs a step to look at, but there are {job.steps} in a batch of {job.batch}.")
     if obstacle := Backend.obstacle(own, job):
         raise type(obstacle)(str(obstacle).replace("auto needs", "diagnose needs", 1))
 
-    solver, operands, guessed = own, problem.plan.operands(own, problem.leaves), problem.trajectory()
+    solver, operands, guessed = own, plan.operands(own, problem.leaves), problem.trajectory()
     if own.capabilities.gradients and not job.program.graph.opaque:  # A framework's kernels show no iterates.
         solver = (kernels_for("cpu") or Backend)(np, "cpu")
         operands, guessed = ([x if is_number(x) else own.to_numpy(x) for x in each] for each in (operands, guessed))
@@ -184,7 +190,7 @@ def diagnose(
     jobs = [job._replace(method=each) for each in tried if not isinstance(each, (Auto, Sequential))]
     methods = {each.method.name: _convergence(own.runner(job), solver, each, operands, guessed) for each in jobs}
 
-    valid, restart = (x if x is None else own.to_numpy(x) for x in problem.arguments.masks(job.steps, problem.reverse))
+    valid, restart = (x if x is None else own.to_numpy(x) for x in problem.call.masks)
     growth = _growth(solver, job, operands, valid is None or valid, restart is not None and restart)
     spans = np.unique(np.geomspace(1, max(growth.longest, 1), CURVE_POINTS).round().astype(int))
     forgetting = np.array([(span, growth.left_after(span)) for span in spans])

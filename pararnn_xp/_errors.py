@@ -20,3 +20,7 @@ class BackendError(Error, RuntimeError):
 
 class Untraceable(Error, TypeError):
     """The step calls something that the tracer does not know. It then runs on real arrays."""
+
+
+class NeedsLoop(Untraceable):
+    """The step means something that only the loop gives it, so no method may iterate on it."""

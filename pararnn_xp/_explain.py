@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 from ._arrays import Array
 from ._backend.base import Job
 from ._backend.registry import backend_info
+from ._capture.capture import Untraced
 from ._methods.options import Auto, Method, Sequential, as_method
 from ._plan.channels import MAX_SLOTS
 from ._problem import Problem
@@ -49,14 +50,20 @@ def explain(
 ) -> Explanation:
     """The structure, backend, method and kernel that `solve` would use for these arguments, and why."""
     problem = Problem(step, (h0, xs, params, lengths, resets, guess), backend, reverse, steps)
-    arguments, plan, program = problem.arguments, problem.plan, problem.plan.program
-    asked = Job(program, as_method(method), problem.batch, problem.steps)
+    arguments, captured, options = problem.arguments, problem.captured, as_method(method)
+    if isinstance(captured, Untraced) and problem.runs_as_loop(options):
+        reason = captured.reason if isinstance(options, (Auto, Sequential)) else captured.needs_loop or captured.reason
+        why = f"the step cannot be traced, so it is called in a plain loop: {reason}"
+        return Explanation("dense", 1, sum(captured.form.widths), arguments.backend_name, Sequential(), None, (why,))
+    plan = problem.plan(options.name)
+    program = plan.program
+    asked = Job(program, options, problem.batch, problem.steps)
     runner = problem.backend.runner(asked)
     job = runner.resolve(asked)
 
     reasons = []
-    if problem.traced.reason:
-        reasons.append(f"the step cannot be traced, so it is called as a dense cell: {problem.traced.reason}")
+    if isinstance(captured, Untraced):
+        reasons.append(f"the step cannot be traced, so it is called as a dense cell: {captured.reason}")
     elif program.channels == 1 and program.slots > 1:
         size = "a small system" if program.slots <= MAX_SLOTS else "a dense cell"
         reasons.append(f"the state does not split into independent channels, so it is {size}")

@@ -81,7 +81,8 @@ def _first_state(xp: Any, a: Any, b: Array, h0: Any, width: int) -> Array:
     names = {widened(dtype_name(value.dtype)) for value in filter(is_array, [a, b, h0])}
     inexact = names & {"float32", "float64", "complex64", "complex128"} or {dtype_name(xp.asarray(0.0).dtype)}
     double = not inexact.isdisjoint({"float64", "complex128"})
-    name = (("float32", "float64"), ("complex64", "complex128"))[any(map(_is_complex, (a, b, h0)))][double]
+    single, wide = ("complex64", "complex128") if any(map(_is_complex, (a, b, h0))) else ("float32", "float64")
+    name = wide if double else single
     if h0 is None:
         return xp.zeros((width,), dtype=getattr(xp, name), device=device_of(b))
     h0 = cast(xp, h0, name)

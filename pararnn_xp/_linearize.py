@@ -84,13 +84,15 @@ def linearize(
         else next((leaf.shape[-2] for leaf in _tree.flatten(states)[0] if getattr(leaf, "ndim", 0) > 1), 0)
     )
     problem = Problem(step, (h0, xs, params, None, None, states), backend, False, steps, last_group="states")
-    solver, program, batch, steps = problem.backend, problem.plan.program, problem.batch, problem.steps
+    plan = problem.plan("linearize")
+    solver, program, batch, steps = problem.backend, plan.program, problem.batch, problem.steps
     job = Job(program, Newton(), batch, steps)
     if obstacle := solver.obstacle(job):
         raise obstacle
     check_jacobians(job, steps, "linearize", "Linearise a shorter stretch at a time.")
-    operands = [*problem.plan.operands(solver, problem.leaves), *problem.trajectory() * 2]
-    blocks, residuals, _ = solver.run(Job(linearizing(program), Sequential(), batch, steps), operands)
+    with problem.permissive():
+        operands = [*plan.operands(solver, problem.leaves), *problem.trajectory() * 2]
+        blocks, residuals, _ = solver.run(Job(linearizing(program), Sequential(), batch, steps), operands)
     blocks = solver.xp.reshape(blocks, (*batch, steps, program.channels, program.slots, program.slots))
     restore = problem.arguments.restore
     return Linearization(restore(blocks), restore(residuals), program, problem.arguments.structures[STATE])

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ._arrays import Array, namespace
+from ._arrays import Array, compiled_whole_or_not_at_all, namespace
 from ._methods.options import Method, as_method
 from ._problem import Problem
 
@@ -65,8 +65,9 @@ def solve(
     resets: (..., T), true where a step starts from `h0`.
     guess: a trajectory, shaped like `states`, to start iterating from.
     """
-    options = as_method(method)
-    problem = Problem(step, (h0, xs, params, lengths, resets, guess), backend, reverse, steps)
-    *results, status = problem.execute(options)
-    parts = len(results) // 2
-    return Solution(problem.nested(results[parts:]), problem.nested(results[:parts]), problem.arguments.restore(status))
+    return _solve(step, (h0, xs, params, lengths, resets, guess), as_method(method), backend, reverse, steps)
+
+
+@compiled_whole_or_not_at_all
+def _solve(step: Any, trees: Any, method: Method, backend: str | None, reverse: bool, steps: int | None) -> Solution:
+    return Solution(*Problem(step, trees, backend, reverse, steps).execute(method))

@@ -1,6 +1,6 @@
 """The public interface for authors of backends. `docs/backends.md` is the guide."""
 
-from ._arrays import Array, Shape, compile_time_constant, dtype_name, namespace
+from ._arrays import COMPILED_WHOLE, Array, Shape, compile_time_constant, dtype_name, namespace
 from ._backend.addressing import Access, Addressing, Form, address, edge_of
 from ._backend.base import Backend, Capabilities, Job
 from ._backend.cache import cached_binary
@@ -8,8 +8,12 @@ from ._backend.implicit import Implicit
 from ._backend.kernels import Buffer, KernelBackend, Launcher, contiguous, result_types
 from ._backend.registry import kernels_for, load_backend
 from ._backend.render import Stages, Target, expand, render
+from ._backend.semantics import Kinks, Mode, Semantics
 from ._backend.serial import decode, encode
 from ._backend.transforms import jvp, stored_states, vjp, vmap
+from ._capture.bytecode import usage
+from ._capture.reach import is_library
+from ._capture.stand_in import StandIn
 from ._graph.dtypes import FLOATS, ITEMSIZE
 from ._graph.ir import Graph, Node
 from ._graph.tape import Tape
@@ -30,6 +34,7 @@ from ._plan.stages import Matrix, Product, Run, Stage, Staged, Units, has_kernel
 from ._plan.unroll import Unrolled, can_unroll, unroll
 
 __all__ = [
+    "COMPILED_WHOLE",
     "FLOATS",
     "ITEMSIZE",
     "LOOP_STATUS",
@@ -48,20 +53,24 @@ __all__ = [
     "Implicit",
     "Job",
     "KernelBackend",
+    "Kinks",
     "Launcher",
     "Link",
     "Matrix",
     "Method",
+    "Mode",
     "Node",
     "Port",
     "Product",
     "Program",
     "Run",
+    "Semantics",
     "Shape",
     "Span",
     "Stage",
     "Staged",
     "Stages",
+    "StandIn",
     "Tape",
     "Target",
     "Tracer",
@@ -83,6 +92,7 @@ __all__ = [
     "has_kernel",
     "is_affine",
     "is_continuous",
+    "is_library",
     "iteration_programs",
     "jvp",
     "kernels_for",
@@ -97,6 +107,7 @@ __all__ = [
     "stored_states",
     "twin_rule",
     "unroll",
+    "usage",
     "vjp",
     "vmap",
     "with_jacobian",

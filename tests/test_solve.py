@@ -1,7 +1,6 @@
 """The front end: tracing, planning, `Cell`, `explain`, and what bad arguments get."""
 
 import collections
-import itertools
 import math
 import pickle
 import random
@@ -17,7 +16,6 @@ import pararnn_xp as px
 
 RNG = np.random.default_rng(0)
 H0, XS = RNG.normal(size=(2, 6)), RNG.normal(size=(2, 9, 6))
-COINS = itertools.cycle([True, True, True, False])
 MATRIX = RNG.normal(size=(6, 6)) / 6
 
 
@@ -104,13 +102,13 @@ def test_nesting_is_kept_and_a_step_may_omit_params():
     "step",
     [
         lambda h, x, p: h * random.random(),
-        lambda h, x, p: h if next(COINS) else x,
+        lambda h, x, p: h if random.random() < 0.5 else x,
         lambda h, x, p: np.sort(h) + RNG.normal(size=6),
     ],
 )
 def test_randomness_is_refused(step):
     with pytest.raises(px.TraceError, match="random"):
-        px.solve(step, H0, XS)
+        px.solve(step, H0, np.tile(XS, (9, 1)))
 
 
 @pytest.mark.parametrize(
@@ -121,18 +119,16 @@ def test_branching_names_where(step):
         px.solve(step, H0, XS)
 
 
-def test_a_cell_traces_once_and_takes_numbers_at_run_time():
-    traces = []
-
+def test_a_cell_traces_once_and_takes_numbers_at_run_time(capsys):
     def step(h, x, p):
-        traces.append(1)
+        print("traced")
         return (1 - p["dt"] / 2) * h + p["n"] * x
 
     cell = px.Cell(step)
     px.solve(cell, H0, XS, {"dt": 0.1, "n": 1})
-    count = len(traces)
+    assert "traced" in capsys.readouterr().out
     got = px.solve(cell, H0, XS[:, :5], {"dt": 0.7, "n": 3}).states
-    assert len(traces) == count
+    assert not capsys.readouterr().out
     np.testing.assert_allclose(got, loop(step, H0, XS[:, :5], {"dt": 0.7, "n": 3}))
     assert pickle.loads(pickle.dumps(px.Cell(px.cells.gru))).step is px.cells.gru
     with pytest.raises(px.InputError, match="unseen"):

@@ -158,7 +158,7 @@ def test_compile_refuses_a_random_step():
     function = torch.compile(
         lambda xs: px.solve(lambda h, x, p: h + torch.rand(2), xs[0], xs).states, backend="aot_eager"
     )
-    with pytest.raises(RuntimeError, match="random"):
+    with pytest.raises(px.TraceError, match="random"):
         function(torch.ones(3, 2))
 
 

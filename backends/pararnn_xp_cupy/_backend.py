@@ -2,7 +2,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from math import prod
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import array_api_compat.cupy
@@ -22,6 +22,7 @@ from pararnn_xp.plugin import (
     Launcher,
     Method,
     Program,
+    Semantics,
     Shape,
     Span,
     has_kernel,
@@ -43,7 +44,21 @@ def _borrowed(stream: int) -> Any:
     return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
 
 
+class CupySemantics(Semantics):
+    @staticmethod
+    def fingerprint(array: Array) -> Any:
+        """This waits for the device, which a stream that is being captured does not allow."""
+        with array.device:
+            return cupy.cuda.get_current_stream().is_capturing() or Semantics.fingerprint(array.get())
+
+    @staticmethod
+    def is_unreadable(value: Any) -> bool:
+        """Its generators keep their state on the device, out of reach."""
+        return (value.__name__ if isinstance(value, ModuleType) else type(value).__module__).startswith("cupy.random")
+
+
 class CupyBackend(KernelBackend):
+    semantics = CupySemantics
     capabilities = Capabilities("cupy", ("float16", "bfloat16", "float32", "float64"), kernels=True)
 
     def __init__(self, xp: Any, device: Any) -> None:

@@ -12,6 +12,7 @@ from pararnn_xp.plugin import Array, Backend, Capabilities, Implicit, Job, Shape
 
 from ._callback import is_left_to_xla, kernel_call, planner
 from ._primitive import Binding
+from ._semantics import JaxSemantics, permissive
 from ._shard import typed_like
 
 
@@ -46,6 +47,7 @@ def _solve_implicitly(problem: Implicit) -> list[Array]:
         return solved
 
     @root.defjvp
+    @permissive()
     def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
         problem.check_memory()
         states = root(*primals)
@@ -65,7 +67,11 @@ class JaxBackend(Binding):
         gradients=True,
         transforms=("forward mode", "second order", "vmap", "compile"),
     )
-    project = staticmethod(_project)
+    semantics = JaxSemantics
+
+    @staticmethod
+    def project(inputs: Array, weights: Array) -> Array:
+        return _project(inputs, weights) if inputs.ndim == weights.ndim == 2 else inputs @ weights
 
     @classmethod
     def devices(cls) -> list[str]:

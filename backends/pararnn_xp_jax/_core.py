@@ -19,6 +19,10 @@ class Core(Backend):
         self.platform = platform or jax.default_backend()
         self.wide = 0 if self.platform == "cpu" else 2**16  # On a CPU, `lax.scan` has no time to save.
 
+    @staticmethod
+    def product(left: Array, right: Array) -> Array:
+        return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)  # On a GPU the default is TF32.
+
     def loop(
         self,
         body: Callable[[Any, Any], tuple[Any, Any]],

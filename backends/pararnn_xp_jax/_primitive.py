@@ -14,6 +14,7 @@ from pararnn_xp.plugin import Array, Job, Method, Shape, jvp, result_types, stor
 from ._batch import across_explicit_axes, can_split, is_explicit, needs_devices, split_by_compiler, whole_sequences
 from ._callback import kernel_call, later_calls
 from ._core import Core
+from ._semantics import permissive
 from ._shard import Axis, Shard, Varying, as_arrays, typed_like, varying, varying_axes
 
 solve_p = Primitive("pararnn_xp_solve")
@@ -92,6 +93,7 @@ def _compute(job: Job, arrays: Sequence[Array], platform: str | None, call_for: 
     return Varying(platform=platform or "other").run(job, arrays[:operands], arrays[operands:])
 
 
+@permissive()
 def _lower(context: Any, *values: Any, job: Job, axis: Axis, platform: str | None) -> Any:
     def compute(*arrays: Array) -> list[Array]:
         if axis:
@@ -115,6 +117,7 @@ def _result_types(*arrays: Any, job: Job, axis: Axis) -> list[Any]:
     ]
 
 
+@permissive()
 def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, job: Job, axis: Axis) -> tuple[list[Array], list[Any]]:
     results, operands = solve_p.bind(*arrays, job=job, axis=axis), len(job.program.operands)
     seeds = [None if type(seed) is ad.Zero or seed.dtype == jax.dtypes.float0 else seed for seed in tangents[:operands]]
@@ -124,6 +127,7 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, job: Job, axis: Ax
     ]
 
 
+@permissive()
 def _transpose(cotangents: Sequence[Any], *arrays: Any, job: Job, axis: Axis) -> list[Array | None]:
     operands = arrays[: len(job.program.operands)]
     wanted = [at for at, array in enumerate(operands) if ad.is_undefined_primal(array)]

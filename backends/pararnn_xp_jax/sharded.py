@@ -12,11 +12,13 @@ from pararnn_xp.distributed import Stretch
 from pararnn_xp.plugin import LOOP_STATUS, Method
 
 from ._primitive import Binding
+from ._semantics import permissive
 from ._shard import Shard
 
 __all__ = ["solve"]
 
 
+@permissive()
 def solve(
     step: Callable[..., Any],
     h0: Any,

@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -29,6 +31,28 @@ class Call:
 
     def __init__(self, backend: Backend, job: Job) -> None:
         self.backend, self.job = backend, job
+
+
+def _is_batched(value: Any) -> bool:
+    return value is not None and torch._C._functorch.is_legacy_batchedtensor(value)
+
+
+def _unbatched(rule: Callable[[Sequence[Any]], list[Any]], seeds: Sequence[Any]) -> list[Any]:
+    """`rule(seeds)`. `is_grads_batched` maps over them with an older `vmap`, which this trades for `torch.vmap`."""
+    batched = [at for at, seed in enumerate(seeds) if _is_batched(seed)]
+    if not batched:
+        return rule(seeds)
+    # At a level that a tensor is not batched at, it comes back with a new axis of the size given, which is zero.
+    level = next(level for level in count(1) if len(torch._remove_batch_dim(seeds[batched[0]], level, 0, 0)))
+    opened = {at: torch._remove_batch_dim(seeds[at], level, 0, 0) for at in batched}
+    results: list[Any] = []
+
+    def one(rows: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+        results[:] = _unbatched(rule, [rows.get(at, seed) for at, seed in enumerate(seeds)])
+        return [result for result in results if result is not None]
+
+    mapped = iter(torch.vmap(one)({at: rows for at, rows in opened.items() if len(rows)}))
+    return [None if result is None else torch._add_batch_dim(next(mapped), 0, level) for result in results]
 
 
 class Solve(torch.autograd.Function):
@@ -59,14 +83,16 @@ class Solve(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         operands, states = _restored(ctx, ctx.saved_tensors)
         wanted = [at for at in range(len(operands)) if ctx.needs_input_grad[1 + at]]
-        found = vjp(ctx.call.backend, ctx.call.job, operands, states, cotangents[:-1], wanted)
+        rule = partial(vjp, ctx.call.backend, ctx.call.job, operands, states, wanted=wanted)
+        found = _unbatched(rule, cotangents[:-1])
         return None, *found, *[None] * ctx.guesses
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
         with _nested_forward_mode(ctx.saved_tensors) as saved:
             operands, states = _restored(ctx, saved)
-            return *jvp(ctx.call.backend, ctx.call.job, operands, states, tangents[: len(operands)]), None
+            rule = partial(jvp, ctx.call.backend, ctx.call.job, operands, states)
+            return *_unbatched(rule, tangents[: len(operands)]), None
 
 
 def _restored(ctx: Any, saved: Sequence[torch.Tensor]) -> tuple[list[Any], list[torch.Tensor]]:

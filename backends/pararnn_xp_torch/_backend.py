@@ -21,6 +21,7 @@ from pararnn_xp.plugin import (
 from ._autograd import Call, Project, Solve, solve_implicitly
 from ._dynamo import prepare, symbolic_plan
 from ._operator import Core, call, kernels_on, xp
+from ._semantics import TorchSemantics
 
 
 def _transformed(tensor: torch.Tensor) -> bool:
@@ -43,6 +44,11 @@ def _execute(
 
 
 @compile_time_constant
+def _option_names(method: str) -> tuple[str, ...]:
+    return tuple(vars(as_method(method)))
+
+
+@compile_time_constant
 def _prepare_dynamo() -> bool:
     return prepare(_execute)
 
@@ -55,6 +61,7 @@ class TorchBackend(Core):
         gradients=True,
         transforms=("forward mode", "second order", "vmap", "compile"),
     )
+    semantics = TorchSemantics
 
     @classmethod
     def devices(cls) -> list[str]:
@@ -88,6 +95,8 @@ class TorchBackend(Core):
 
     @classmethod
     def needs_gradient(cls, array: Array) -> bool:
+        if torch.compiler.is_dynamo_compiling():
+            return (array.requires_grad and torch.is_grad_enabled()) or _differentiating()
         dual = torch.autograd.forward_ad.unpack_dual(array).tangent is not None
         return dual or _transformed(array) or (array.requires_grad and torch.is_grad_enabled())
 
@@ -125,7 +134,8 @@ class TorchBackend(Core):
 
     @staticmethod
     def project(inputs: Array, weights: Array) -> Array:
-        return Project.apply(inputs, weights) if weights.requires_grad or _differentiating() else inputs @ weights
+        guarded = inputs.ndim == weights.ndim == 2 and (weights.requires_grad or _differentiating())
+        return Project.apply(inputs, weights) if guarded else inputs @ weights
 
     def vectorized(self, function: Callable[..., Array]) -> Callable[..., Array]:
         return torch.vmap(function)
@@ -137,7 +147,8 @@ class TorchBackend(Core):
         self, trace: Any, method: Method, batch: Shape, steps: int, leaves: Sequence[Any], guess: Sequence[Array]
     ) -> list[Array]:
         if self.compiling() and isinstance(trace, tuple):
-            return _execute(trace, method.name, tuple(vars(method).items()), batch, steps, leaves, guess)
+            options = tuple([(name, getattr(method, name)) for name in _option_names(method.name)])
+            return _execute(trace, method.name, options, batch, steps, leaves, guess)
         return super().execute(trace, method, batch, steps, leaves, guess)
 
     def run(

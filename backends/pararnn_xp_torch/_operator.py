@@ -53,6 +53,15 @@ class Core(Backend):
         super().__init__(xp, device)
         self.wide = 256 if device.type == "cpu" else 2**16
 
+    @staticmethod
+    def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        """torch's settings for TF32 and bfloat16 are shared by all threads, so float64 gets around them."""
+        if left.dtype == torch.float32 and (left.is_cpu or left.is_cuda):
+            setting = (torch.backends.cuda if left.is_cuda else torch.backends.mkldnn).matmul.fp32_precision
+            if setting not in ("none", "ieee") or torch.is_autocast_enabled(left.device.type):
+                return (left.double() @ right.double()).float()
+        return left @ right
+
 
 @lru_cache(maxsize=4096)
 def _form(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Form:

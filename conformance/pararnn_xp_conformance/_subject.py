@@ -83,14 +83,18 @@ class Subject:
     # ---- Expectations
 
     def expect(self, label: str, got: Any, want: Any, allowed: Any = 0.0) -> None:
-        """`got` is within `allowed` of `want`, element by element."""
+        """`got` is within `allowed` of `want`, element by element, on this backend and on every other."""
+        self.expect_own(label, got, want, allowed)
+        self.agree(label, np.asarray(got), 2 * np.asarray(allowed))
+
+    def expect_own(self, label: str, got: Any, want: Any, allowed: Any = 0.0) -> None:
+        """The same, for a result that may rightly differ between libraries."""
         got, want = np.asarray(got), np.asarray(want)
         if got.shape != want.shape:
             raise Failure(f"{label} has the shape {got.shape}, not {want.shape}")
         ratio = error_ratio(got, want, allowed)
         worst = float(ratio.max(initial=0))
         self.worst = max(self.worst, worst)
-        self.agree(label, got, 2 * np.asarray(allowed))
         if worst > 1:
             at = tuple(map(int, np.unravel_index(ratio.argmax(), ratio.shape)))
             raise Failure(f"{label} at {at} is {got[at]}, not {want[at]}: {worst:.3g} times the error allowed")

@@ -18,6 +18,7 @@ from .._methods.spans import Span
 from .._methods.status import loop_status
 from .._plan.plan import Plan, plan_trace
 from .._plan.program import SMALL_SLOTS, Program
+from .semantics import Semantics
 from .sweep import map_arrays, sweep_arrays
 
 Carry = TypeVar("Carry")
@@ -51,6 +52,7 @@ class Backend:
     """
 
     capabilities: ClassVar[Capabilities] = Capabilities(dtypes=("float16", "float32", "float64"))
+    semantics: ClassVar[type[Semantics]] = Semantics
     eager: ClassVar[bool] = True  # Whether Python can branch on the value of an array.
 
     wide = 256  # How many elements an array call handles in about the time that it takes for one.
@@ -105,8 +107,13 @@ class Backend:
 
     @staticmethod
     def project(inputs: Array, weights: Array) -> Array:
-        """A hoisted product of two matrices. Inputs that are masked may be NaN, which no gradient should see."""
+        """A hoisted product, at the library's set precision. Masked inputs may be NaN, which no gradient should see."""
         return inputs @ weights
+
+    @staticmethod
+    def product(left: Array, right: Array) -> Array:
+        """A product in a program. The acceptance rules need full precision, whatever the library is set to."""
+        return left @ right
 
     def can_merge_batch(self, array: Array) -> bool:
         """Whether a product may sum over the array's batch along with its time."""
@@ -189,13 +196,6 @@ class Backend:
             return BackendError(f"This backend has no method {name!r}. It has {', '.join(self.capabilities.methods)}.")
         if len(dtypes) > 1 or not dtypes <= set(ROUNDING):
             return InputError(f"{name} needs a state of one real floating type, not {' and '.join(sorted(dtypes))}.")
-        if any(node.op == "call" and node.attr.mixes for node in job.program.graph.nodes):
-            return InputError(f"{name} needs independent sequences, but the step mixes those of the batch.")
-        if job.program.graph.opaque and not self.capabilities.gradients:
-            return BackendError(
-                f"{name} needs the step's Jacobian, but the step cannot be traced and this backend has no "
-                'autodiff. `px.explain` names the call at fault; method="sequential" runs it as it is.'
-            )
         return None
 
     def choose(self, job: Job) -> Method:

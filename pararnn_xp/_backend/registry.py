@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from .._arrays import compile_time_constant
 from .._errors import BackendError
 from .base import Backend, Capabilities
+from .semantics import Semantics
 
 GROUP = "pararnn_xp.backends"
 _selected: dict[str, type[Backend]] = {}
@@ -108,6 +109,12 @@ def _choose(library: str, name: str | None) -> tuple[str, str]:
     name = name or _chosen.get() or os.environ.get("PARARNN_XP_BACKEND") or home
     _selected[home], _selected[name] = load_backend(home), load_backend(name)
     return name, home
+
+
+@cache
+def semantics_of(library: str) -> type[Semantics]:
+    backend = _load(library)
+    return Semantics if isinstance(backend, str) else backend.semantics
 
 
 def select(library: str, name: str | None) -> tuple[str, type[Backend], type[Backend]]:

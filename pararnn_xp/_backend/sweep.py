@@ -43,7 +43,7 @@ def _owned(xp: Any, array: Array) -> Array:
 def map_arrays(backend: Backend, program: Program, batch: Shape, length: int, operands: Sequence[Array]) -> list[Array]:
     xp = backend.xp
     lanes = [_lanes(xp, program, position, operands) for position in range(len(operands))]
-    values = evaluate(program.graph, xp, backend.device, lanes)
+    values = evaluate(program.graph, xp, backend.device, lanes, backend.product)
     results = []
     for value, port in zip(values, program.results, strict=True):
         value = fold(xp, _spread(xp, value, (*batch, length), program, port), port.layout)
@@ -106,7 +106,7 @@ def sweep_arrays(
         length = 0 if span.steps == span.length else span.length  # All of it is about to be replaced.
         outputs = [zeros(port, *span.batch, length, program.extent(port)) for port in stored]
     if span.steps:
-        step = bind(program.graph, xp, backend.device, laned("param"))
+        step = bind(program.graph, xp, backend.device, laned("param"), backend.product)
         at = _block(span, program.reverse)[3]
         inputs = [
             _strides(xp, x, span, program.reverse)[..., at : at + span.steps, :, :] for x in laned("input").values()

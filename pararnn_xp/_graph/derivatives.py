@@ -13,10 +13,15 @@ from .tracer import Tracer
 Derivative = Tracer | None
 
 
-def _larger(xp: Any, a: Tracer, b: Tracer) -> Tracer:
-    """`maximum`'s derivative in `a`. A tie is shared equally."""
+def _larger(xp: Any, a: Tracer, b: Tracer, tie: Tracer | None = None) -> Tracer:
+    """`maximum`'s derivative in `a`, which is `tie` at a tie. By default that is shared equally."""
     one = xp.ones_like(a)
-    return xp.where(a > b, one, xp.where(a == b, one / 2, 0))
+    return xp.where(a > b, one, xp.where(a == b, one / 2 if tie is None else tie, 0))
+
+
+def _over_square(xp: Any, a: Tracer, length: Tracer) -> Tracer:
+    """`a / length²`, which is zero where both are."""
+    return xp.where(length == 0, 0, a / length / length)
 
 
 def _share(xp: Any, a: Tracer, b: Tracer) -> Tracer:
@@ -32,7 +37,7 @@ PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "asin": lambda xp, y, a: (1 / xp.sqrt((1 - a) * (1 + a)),),
     "asinh": lambda xp, y, a: (1 / xp.hypot(a, 1),),
     "atan": lambda xp, y, a: (1 / (1 + a * a),),
-    "atan2": lambda xp, y, a, b: (b / xp.hypot(a, b) / xp.hypot(a, b), -a / xp.hypot(a, b) / xp.hypot(a, b)),
+    "atan2": lambda xp, y, a, b: (_over_square(xp, b, xp.hypot(a, b)), _over_square(xp, -a, xp.hypot(a, b))),
     "atanh": lambda xp, y, a: (1 / ((1 - a) * (1 + a)),),
     "chain": lambda xp, y, a, b: (b, a),
     "copysign": lambda xp, y, a, b: (xp.sign(a) * xp.sign(y), None),
@@ -63,6 +68,8 @@ PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "subtract": lambda xp, y, a, b: (1, -1),
     "tan": lambda xp, y, a: (1 + y * y,),
     "tanh": lambda xp, y, a: ((1 - y) * (1 + y),),
+    "tied_maximum": lambda xp, y, a, b, tie: (_larger(xp, a, b, tie), _larger(xp, b, a, 1 - tie), None),
+    "tied_minimum": lambda xp, y, a, b, tie: (_larger(xp, b, a, tie), _larger(xp, a, b, 1 - tie), None),
 }
 
 

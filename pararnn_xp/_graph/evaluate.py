@@ -16,7 +16,7 @@ from .._arrays import Array, Shape, dtype_named, is_number
 from . import portable
 from .ir import Graph, Node
 
-Product = Callable[[Array, Array], Array]  # Of two matrices.
+Product = Callable[[Array, Array], Array]  # Of two matrices, or of stacks of them.
 
 
 def _lead(value: Array, node: Node) -> Shape:
@@ -60,7 +60,7 @@ def _concat(xp: Any, node: Node, *of: Node) -> Callable[..., Array]:
     return concat
 
 
-def _matmul(project: Product, xp: Any, node: Node, left: Node, right: Node) -> Callable[[Array, Array], Array]:
+def _matmul(product: Product, xp: Any, node: Node, left: Node, right: Node) -> Callable[[Array, Array], Array]:
     rank, inner = len(node.shape), left.shape[-1]
 
     def matmul(x: Array, y: Array) -> Array:
@@ -68,16 +68,16 @@ def _matmul(project: Product, xp: Any, node: Node, left: Node, right: Node) -> C
             return xp.matmul(_ranked(xp, x, left, rank), _ranked(xp, y, right, rank), node.attr)
         if y.ndim == 2 and x.ndim > 2 and not (inner == 1 and node.attr):  # One product, not a stack of thin ones.
             rows = xp.reshape(x, (prod(x.shape[:-1]), inner))
-            return xp.reshape(project(rows, y), (*x.shape[:-1], y.shape[-1]))
+            return xp.reshape(product(rows, y), (*x.shape[:-1], y.shape[-1]))
         x, y = _ranked(xp, x, left, rank), _ranked(xp, y, right, rank)
         if inner == 1:
             return portable.chain(xp, x, y) if node.attr else x * y
-        return project(x, y) if x.ndim == y.ndim == 2 else x @ y
+        return product(x, y)
 
     return matmul
 
 
-def _operation(xp: Any, device: Any, project: Product, node: Node, of: list[Node]) -> Callable[..., Array]:
+def _operation(xp: Any, device: Any, product: Product, node: Node, of: list[Node]) -> Callable[..., Array]:
     """The node as a function of its arguments' values."""
     rank, dtype = len(node.shape), dtype_named(xp, node.dtype)
     if hasattr(xp, "tape") and node.op in ("const", "eye", "call"):
@@ -102,7 +102,7 @@ def _operation(xp: Any, device: Any, project: Product, node: Node, of: list[Node
                 "slice": _slice,
                 "permute": _permute,
                 "concat": _concat,
-                "matmul": partial(_matmul, project),
+                "matmul": partial(_matmul, product),
             }
             return builders[node.op](xp, node, *of)
     if hasattr(xp, "tape"):  # Mapping a graph over a new axis gives a graph of the same operations.
@@ -119,7 +119,7 @@ def _operation(xp: Any, device: Any, project: Product, node: Node, of: list[Node
 
 
 def _instructions(
-    graph: Graph, xp: Any, device: Any, project: Product, varying: tuple[int, ...]
+    graph: Graph, xp: Any, device: Any, product: Product, varying: tuple[int, ...]
 ) -> tuple[list[Any], list[Any]]:
     """What to do once, and what to do on each call: (node, function, arguments, values now dead)."""
     moving = graph.dependents(graph.inputs[position] for position in varying)
@@ -128,7 +128,7 @@ def _instructions(
     each: list[Any] = []
     for index, node in enumerate(graph.nodes):
         if node.op != "input":
-            function = _operation(xp, device, project, node, [graph.nodes[arg] for arg in node.args])
+            function = _operation(xp, device, product, node, [graph.nodes[arg] for arg in node.args])
             dead = [arg for arg in node.args if last_use[arg] == index and arg in moving and arg not in graph.outputs]
             (each if index in moving else once).append((index, function, node.args, dead))
     return once, each
@@ -145,12 +145,12 @@ def _execute(instructions: list[Any], values: list[Array]) -> None:
 
 
 def bind(
-    graph: Graph, xp: Any, device: Any, fixed: Mapping[int, Array], project: Product = operator.matmul
+    graph: Graph, xp: Any, device: Any, fixed: Mapping[int, Array], product: Product = operator.matmul
 ) -> Callable[..., list[Array]]:
     """The graph as a function of its other inputs. What follows from the fixed ones is computed once."""
     varying = tuple(position for position in range(len(graph.inputs)) if position not in fixed)
     transient = hasattr(xp, "tape") or graph.opaque  # Caching either would keep the caller's objects alive.
-    once, each = (_instructions if transient else _cached_instructions)(graph, xp, device, project, varying)
+    once, each = (_instructions if transient else _cached_instructions)(graph, xp, device, product, varying)
     known: list[Array] = [None] * len(graph.nodes)
     for position, value in fixed.items():
         node = graph.nodes[graph.inputs[position]]
@@ -170,8 +170,8 @@ def bind(
 
 
 def evaluate(
-    graph: Graph, xp: Any, device: Any, inputs: Sequence[Array], project: Product = operator.matmul
+    graph: Graph, xp: Any, device: Any, inputs: Sequence[Array], product: Product = operator.matmul
 ) -> list[Array]:
     numbers = {position: value for position, value in enumerate(inputs) if is_number(value)}
     with np.errstate(all="ignore"):  # A branch that `where` drops, or an iterate, may overflow harmlessly.
-        return bind(graph, xp, device, numbers, project)(*[value for value in inputs if not is_number(value)])
+        return bind(graph, xp, device, numbers, product)(*[value for value in inputs if not is_number(value)])

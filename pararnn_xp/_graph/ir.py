@@ -18,8 +18,11 @@ ARITHMETIC = ROUNDINGS | frozenset(
 )
 BITWISE = frozenset("bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor".split())
 PREDICATES = frozenset("equal greater greater_equal less less_equal not_equal signbit".split())
+# These two are `maximum` and `minimum`, with a third operand: the first one's share of the derivative at a tie.
+TIED = frozenset(["tied_maximum", "tied_minimum"])
 # `chain` is the chain rule's product: a zero in either factor annihilates infinity and NaN.
-ELEMENTWISE = FLOATING | ARITHMETIC | BITWISE | PREDICATES | {"cast", "chain", "where"}
+ELEMENTWISE = FLOATING | ARITHMETIC | BITWISE | PREDICATES | TIED | {"cast", "chain", "where"}
+VIEWS = frozenset(["broadcast", "permute", "reshape", "slice"])
 BINARY = (BITWISE | PREDICATES) - {"bitwise_invert", "signbit"} | frozenset(
     "add atan2 copysign divide floor_divide hypot logaddexp maximum minimum multiply nextafter "
     "remainder subtract".split()
@@ -94,7 +97,7 @@ class Graph:
         node = self.nodes[index]
         source = self.nodes[node.args[0]].dtype if node.op == "cast" else ""
         widens = {source, node.dtype} <= set(FLOATS) and ITEMSIZE[node.dtype] > ITEMSIZE[source]
-        return self.viewed(node.args[0]) if widens or node.op in ("broadcast", "permute", "reshape", "slice") else index
+        return self.viewed(node.args[0]) if widens or node.op in VIEWS else index
 
     def fold(self, inputs: Sequence[Any], visit: Callable[[Node, list[Any]], Any]) -> list[Any]:
         """A value for every node: the given ones for the inputs, and `visit(node, args)` for the rest."""

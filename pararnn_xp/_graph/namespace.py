@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from .._arrays import dtype_name, is_array
 from .._errors import Untraceable
-from .ir import BINARY, ELEMENTWISE
+from .dtypes import FLOATS
+from .ir import BINARY, ELEMENTWISE, TIED
 from .shaping import Axes, Shaping, axes_in
 
 if TYPE_CHECKING:
@@ -21,29 +22,29 @@ class Namespace(Shaping):
     """What it does not define, such as data types and `arange`, comes from the caller's library."""
 
     def __getattr__(self, name: str) -> Any:
+        if name in TIED:
+            return lambda *args: self.tape.add(name, args, None, self.tape.common_shape(name, args), args[0].type)
         if name in ELEMENTWISE:
             if name in BINARY:
                 return lambda x1, x2, /: self.tape.elementwise(name, x1, x2)
             return lambda x, /: self.tape.elementwise(name, x)
         return getattr(self.tape.library, name)
 
-    def asarray(self, x: Any, *, dtype: Any = None, device: Any = None, copy: bool | None = None) -> Any:
-        if not is_array(x):
-            return self.tape.library.asarray(x, dtype=dtype, device=device)
-        return x if dtype is None else self.astype(x, dtype)
-
     def astype(self, x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
         return self.tape.cast(self.tape.lift(x), dtype_name(dtype))
 
+    def _like(self, x: Any, dtype: Any) -> str:
+        return dtype_name(x.dtype if dtype is None else dtype)
+
     def full_like(self, x: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Tracer:
-        number = self.tape.number(fill_value, dtype_name(x.dtype if dtype is None else dtype))
+        number = self.tape.number(fill_value, self._like(x, dtype))
         return self.broadcast_to(number, x.shape)
 
     def zeros_like(self, x: Any, *, dtype: Any = None, device: Any = None) -> Tracer:
-        return self.tape.constant(0, dtype_name(x.dtype if dtype is None else dtype), tuple(x.shape))
+        return self.tape.constant(0, self._like(x, dtype), tuple(x.shape))
 
     def ones_like(self, x: Any, *, dtype: Any = None, device: Any = None) -> Tracer:
-        return self.tape.constant(1, dtype_name(x.dtype if dtype is None else dtype), tuple(x.shape))
+        return self.tape.constant(1, self._like(x, dtype), tuple(x.shape))
 
     def finfo(self, x: Any) -> Any:
         return self.tape.library.finfo(x.dtype if is_array(x) else x)
@@ -60,6 +61,8 @@ class Namespace(Shaping):
     def pow(self, x1: Any, x2: Any) -> Tracer:
         if type(x2) is not int or not 0 < abs(x2) <= MAX_UNROLLED_POWER:
             return self.tape.elementwise("pow", x1, x2)
+        if x2 < 0 and self.tape.lift(x1).type not in FLOATS:
+            raise Untraceable("it raises integers to a negative power")
         if x2 < 0:
             return self.reciprocal(self.pow(x1, -x2))
         x1 = self.tape.lift(x1)
@@ -76,19 +79,15 @@ class Namespace(Shaping):
 
     real = conj = positive
 
-    def clip(self, x: Any, min: Any = None, max: Any = None) -> Tracer:
-        x = x if min is None else self.maximum(x, min)
-        return x if max is None else self.minimum(x, max)
-
     def isnan(self, x: Any) -> Tracer:
         return self.not_equal(x, x)
 
     def isinf(self, x: Any) -> Tracer:
-        (x,) = self.tape.unify([x], floating=True)
+        (x,) = self.tape.unify([x], "signbit")
         return abs(x) == self.tape.constant(inf, x.type)
 
     def isfinite(self, x: Any) -> Tracer:
-        (x,) = self.tape.unify([x], floating=True)
+        (x,) = self.tape.unify([x], "signbit")
         return abs(x) < self.tape.constant(inf, x.type)
 
     def _truth(self, x: Any) -> Tracer:
@@ -106,18 +105,25 @@ class Namespace(Shaping):
     def logical_not(self, x: Any) -> Tracer:
         return ~self._truth(x)
 
-    def _reduce(self, combine: Callable[[Any, Any], Tracer], x: Any, axis: Axes, keepdims: bool) -> Tracer:
-        """A reduction as a tree of elementwise operations, whose derivatives it then shares."""
-        x = self.tape.lift(x)
-        axes = axes_in(x.ndim, axis)
+    def _reduce_together(
+        self, combine: Callable[..., list[Tracer]], arrays: list[Tracer], axis: Axes, keepdims: bool
+    ) -> Tracer:
+        """A reduction as a tree of elementwise operations, whose derivatives it then shares.
+
+        `combine` takes two halves of each of the arrays. The result is that of the first.
+        """
+        axes = axes_in(arrays[0].ndim, axis)
         for each in axes:
-            if x.shape[each] == 0:
+            if arrays[0].shape[each] == 0:
                 raise Untraceable("it reduces an empty axis")
-            while x.shape[each] > 1:
-                half = x.shape[each] // 2
-                low, high, odd = self.pieces(x, [half, 2 * half], each)
-                x = self.concat([combine(low, high), odd], axis=each)
-        return x if keepdims else self.squeeze(x, axes)
+            while (half := arrays[0].shape[each] // 2) > 0:
+                pieces = [self.pieces(x, [half, 2 * half], each) for x in arrays]
+                combined = combine(*[part for low, high, _ in pieces for part in (low, high)])
+                arrays = [self.concat([x, odd], axis=each) for x, (_, _, odd) in zip(combined, pieces, strict=True)]
+        return arrays[0] if keepdims else self.squeeze(arrays[0], axes)
+
+    def _reduce(self, combine: Callable[[Any, Any], Tracer], x: Any, axis: Axes, keepdims: bool) -> Tracer:
+        return self._reduce_together(lambda low, high: [combine(low, high)], [self.tape.lift(x)], axis, keepdims)
 
     def max(self, x: Any, *, axis: Axes = None, keepdims: bool = False) -> Tracer:
         return self._reduce(self.maximum, x, axis, keepdims)
@@ -146,6 +152,3 @@ class Namespace(Shaping):
 
     def std(self, x: Any, *, axis: Axes = None, correction: float = 0, keepdims: bool = False) -> Tracer:
         return self.sqrt(self.var(x, axis=axis, correction=correction, keepdims=keepdims))
-
-    def vecdot(self, x1: Any, x2: Any, *, axis: int = -1) -> Tracer:
-        return self.sum(self.multiply(x1, x2), axis=axis)

@@ -77,6 +77,17 @@ def minimum(xp: Any, x1: Array, x2: Array) -> Array:
     return xp.where(xp.isnan(x1), x1, xp.where(x1 < x2, x1, x2))
 
 
+def _tied(name: str) -> Callable[..., Array]:
+    """For a framework's own autodiff. At a tie the value is that of `x2`, and the derivative is shared as asked."""
+
+    def extreme(xp: Any, x1: Array, x2: Array, share: Array) -> Array:
+        tie = (x1 == x2) & xp.isfinite(x1)
+        gap = xp.where(tie, x1 - x2, xp.zeros_like(share))
+        return xp.where(tie, x2 + share * gap, getattr(xp, name)(x1, x2))
+
+    return extreme
+
+
 def _wraps(rest: Array, divisor: Array) -> Array:
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
@@ -114,6 +125,8 @@ FOR_ARRAYS: dict[str, Callable[..., Array]] = {
     "normal_cdf": normal_cdf,
     "relu": relu,
     "sigmoid": sigmoid,
+    "tied_maximum": _tied("maximum"),
+    "tied_minimum": _tied("minimum"),
 }
 # These leave four operations of C's to the target: `fmod`, `quotient`, `shift_left` and `shift_right`.
 FOR_KERNELS: dict[str, Callable[..., Array]] = {
@@ -128,4 +141,6 @@ FOR_KERNELS: dict[str, Callable[..., Array]] = {
     "relu": relu,
     "remainder": remainder,
     "sign": sign,
+    "tied_maximum": lambda xp, x1, x2, share: xp.maximum(x1, x2),
+    "tied_minimum": lambda xp, x1, x2, share: xp.minimum(x1, x2),
 }

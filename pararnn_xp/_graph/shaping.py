@@ -66,6 +66,8 @@ class Shaping:
 
     def squeeze(self, x: Any, axis: int | Sequence[int]) -> Tracer:
         axes = axes_in(x.ndim, axis)
+        if any(x.shape[each] != 1 for each in axes):
+            raise InputError(f"In the step, axis {axis} of an array of shape {x.shape} cannot be squeezed.")
         return self.reshape(x, [size for i, size in enumerate(x.shape) if i not in axes])
 
     def permute_dims(self, x: Any, axes: Sequence[int]) -> Tracer:
@@ -156,7 +158,9 @@ class Shaping:
 
     def sum(self, x: Any, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tracer:
         (x,) = self.tape.unify([x if dtype is None else self.tape.xp.astype(x, dtype)])
-        if x.type not in FLOATS and not x.type.endswith("64"):
+        if x.type == "bool" and dtype is not None:
+            raise Untraceable("it sums in the type bool")
+        if x.type not in FLOATS and dtype is None and not x.type.endswith("64"):
             x = self.tape.cast(x, "int32")
         axes = axes_in(x.ndim, axis)
         summed = tuple([each for each in sorted(axes) if x.shape[each] != 1])

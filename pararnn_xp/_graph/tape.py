@@ -86,10 +86,10 @@ class Tape:
             value = self.cast(value, "float32")  # So that a target needs one conversion each way.
         return self.add("cast", (value,), None, value.shape, dtype)
 
-    def unify(self, operands: Sequence[Any], floating: bool = False) -> list[Tracer]:
-        """The operands as tracers of the one type that arithmetic on them is done in."""
+    def unify(self, operands: Sequence[Any], op: str = "add") -> list[Tracer]:
+        """The operands as tracers of the one type that `op` is done in."""
         dtype, lifted = "bool", []
-        integral = False
+        floating, integral = op in FLOATING or op == "signbit", False
         for operand in operands:
             kind = None if isinstance(operand, Tracer) else self.number_kind(operand)
             if kind is None:
@@ -103,7 +103,7 @@ class Tape:
         return [self.cast(x, dtype) if isinstance(x, Tracer) else self.number(x, dtype) for x in lifted]
 
     def elementwise(self, op: str, *operands: Any) -> Tracer:
-        args = self.unify(operands, op in FLOATING or op == "signbit")
+        args = self.unify(operands, op)
         dtype = args[0].type
         if dtype not in FLOATS:
             if op in ROUNDINGS:

@@ -1,4 +1,4 @@
-"""The stand-in for an array that a step runs on."""
+"""A value in a graph that is being written, with the operators of an array."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterator
 from math import prod
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from .._arrays import Shape, compile_time_constant, dtype_named
-from .._errors import TraceError, Untraceable
-from . import foreign
+from .._arrays import Shape, dtype_named
 
 if TYPE_CHECKING:
     from .tape import Tape
@@ -21,24 +19,11 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Tracer, Any], Any]:
     return method
 
 
-@compile_time_constant
-def _name(function: Any) -> str:
-    return function.__name__
-
-
-def refuse_to_branch(*_: Any) -> NoReturn:
-    raise TraceError(
-        "The step uses a traced value in `if`, `and`, `max()`, `float()` or the like, but one trace must "
-        "serve every time step. Choose between values with `xp.where(condition, a, b)`, and compute with "
-        "the functions of `xp = px.namespace(h)` in place of those of `math`."
-    )
-
-
 class Tracer:
     """A node on a tape. `type` names its data type, which `dtype` gives as the caller's library would."""
 
     __slots__ = ("index", "shape", "tape", "type")
-    __array_priority__ = 1000
+    __array_ufunc__ = None  # So that NumPy's scalars leave an operation to the tracer.
 
     def __init__(self, tape: Tape, index: int, shape: Shape, type: str) -> None:
         self.tape = tape
@@ -69,10 +54,6 @@ class Tracer:
         return prod(self.shape)
 
     @property
-    def T(self) -> Tracer:
-        return self.tape.xp.permute_dims(self, tuple(range(self.ndim))[::-1])
-
-    @property
     def mT(self) -> Tracer:
         return self.tape.xp.matrix_transpose(self)
 
@@ -90,7 +71,9 @@ class Tracer:
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
-    __bool__ = __float__ = __int__ = __index__ = __complex__ = item = tolist = refuse_to_branch
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A tracer has no value to branch on.")
 
     def __pow__(self, other: Any) -> Tracer:
         return self.tape.xp.pow(self, other)
@@ -124,27 +107,3 @@ class Tracer:
 
     def __iter__(self) -> Iterator[Tracer]:
         return iter(self.tape.xp.unstack(self))
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Untraceable("it converts a traced value to an array")
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return foreign.call_numpy(self.tape.xp, name, args, kwargs)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function.__module__ != "numpy":
-            raise Untraceable(f"it calls {function.__module__}.{function.__name__}")
-        return foreign.call_numpy(self.tape.xp, function.__name__, args, kwargs)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        flat = [x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, (list, tuple)) else [arg])]
-        tracers = [x for x in flat if isinstance(x, Tracer)]
-        return foreign.call_torch(tracers[0].tape.xp, _name(function), args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in foreign.METHODS:
-            raise AttributeError(f"a traced value has no `.{name}`")
-        return lambda *args, **kwargs: foreign.call_method(self.tape.xp, name, (self, *args), kwargs)

@@ -58,6 +58,8 @@ class NewtonIteration(Iteration):
             sums = [self.xp.sum(terms, axis=-2) for terms in emitted[stored:]]
             return sums if totals is None else list(map(self.xp.add, totals, sums)), emitted[:stored]
 
+        if not emitting.results:  # Only the final state is wanted.
+            return []
         if self.outputs is None:
             totals, outputs = fold_windows(backend, job, emitting, operands, fold, None)
         else:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from .._graph.derivatives import or_zero, push_forward
 from .._graph.dtypes import ROUNDING
 from .._graph.evaluate import evaluate
-from .._graph.ir import ROUNDINGS, Graph
+from .._graph.ir import ROUNDINGS, TIED, Graph
 from .._graph.tape import Tape
 from .._graph.tracer import Tracer
 from .program import Program, derived, split
@@ -40,6 +40,7 @@ def jacobian(program: Program, state: Tracer, others: Sequence[Tracer], guarded:
 @derived
 def is_continuous(program: Program) -> bool:
     """False if the last bit of the state can flip a branch, which no Jacobian would show."""
-    graph = Graph(program.graph.nodes, program.graph.outputs[: len(program.state)])
+    values = [node._replace(args=node.args[:2]) if node.op in TIED else node for node in program.graph.nodes]
+    graph = Graph(values, program.graph.outputs[: len(program.state)])
     moving = [graph.nodes[index] for index in graph.dependents(graph.with_role("state"))]
     return all(node.op not in _JUMPS and node.dtype in ROUNDING for node in moving)

@@ -8,6 +8,7 @@ from .._arguments import INPUTS, PARAMS, STATE
 from .._arrays import Array, dtype_name, is_array, namespace
 from .._backend.base import Job
 from .._backend.serial import encode
+from .._capture.capture import Untraced
 from .._errors import InputError, TraceError
 from .._methods.options import Method, Sequential, as_method
 from .._problem import Problem
@@ -38,11 +39,11 @@ class Stretch(Problem):
         super().__init__(step, (h0, xs, params, blank, resets, guess), backend, reverse, steps)
         if self.arguments.converts:
             raise InputError(f"h0 must be an array of {backend}, not of {self.arguments.library}.")
-        if self.traced.reason:
+        if isinstance(self.captured, Untraced):
             raise TraceError(
-                f"Across devices the step must be Array API code that can be traced, but {self.traced.reason}"
+                f"Across devices the step must be Array API code that can be traced, but {self.captured.reason}"
             )
-        self.job = Job(self.plan.program, options, self.batch, self.steps)
+        self.job = Job(self.captured.trace.program, options, self.batch, self.steps)
         self.guess = self.trajectory()
 
     def terms(self) -> dict[str, str]:
@@ -73,9 +74,8 @@ class Stretch(Problem):
             leaves[valid], last = arguments.within(self.lengths, time, total, "the steps on all ranks", self.reverse)
             if self.reverse:
                 leaves[valid + 1] = leaves[valid + 1] | last
-        return self.plan.operands(self.backend, leaves)
+        return self.plan("solve").operands(self.backend, leaves)
 
     def solution(self, results: Sequence[Array]) -> Solution:
         """`results` are the final state's parts, the states, and the status."""
-        parts = len(self.job.program.state)
-        return Solution(self.nested(results[parts:-1]), self.nested(results[:parts]), results[-1])
+        return Solution(*self.restored(results, self.arguments))

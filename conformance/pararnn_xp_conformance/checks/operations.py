@@ -8,7 +8,7 @@ import numpy as np
 
 import pararnn_xp as px
 
-from .._check import check
+from .._check import Skip, check
 from .._oracle import ROUNDING, slope
 from .._subject import FINITE_DIFFERENCES, Subject
 
@@ -206,7 +206,9 @@ def gradients(s: Subject, group: str) -> None:
 
 @check()
 def kinks(s: Subject) -> None:
-    """The documented convention: `abs` and `relu` have slope 0, and a tie is shared equally."""
+    """With no autodiff to follow, `abs` and `relu` have slope 0, and a tie is shared equally."""
+    if s.capabilities.gradients:
+        raise Skip("the backend follows its library's own derivatives")
     table: dict[str, Operation] = {
         "abs": lambda xp, h, x: abs(h),
         "relu": lambda xp, h, x: px.relu(h),

@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from ._arrays import is_number
-from ._graph.tracer import refuse_to_branch
+from .._arrays import is_number
+from .._errors import InputError
+from .stand_in import branch_error
 
 
 def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[["Number", Any], Any]:
@@ -24,11 +25,20 @@ class Number:
 
     def __init__(self, value_in: Callable[[Sequence[Any]], Any], params: Sequence[Any]) -> None:
         self.value_in, self.params = value_in, params
-        value = value_in(params)
-        self.kind = type(value.item() if hasattr(value, "item") else value)
+        self.example = value_in(params)  # Its value when it was traced, for its type.
 
     def map(self, function: Callable[[Any], Any]) -> "Number":
         return Number(lambda params: function(self.value_in(params)), self.params)
+
+    def within(self, low: int, high: int, dtype: str) -> "Number":
+        """The number, which raises at any call where it does not fit the integer type that it meets."""
+
+        def checked(value: Any) -> Any:
+            if not low <= value < high:
+                raise InputError(f"The step combines {value}, from params, with {dtype} values, which cannot hold it.")
+            return value
+
+        return self.map(checked)
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
@@ -40,7 +50,11 @@ class Number:
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
-    __bool__ = __float__ = __int__ = __index__ = refuse_to_branch
+
+    def __bool__(self) -> NoReturn:
+        raise branch_error()
+
+    __float__ = __int__ = __index__ = __bool__
 
     def __neg__(self) -> "Number":
         return self.map(operator.neg)

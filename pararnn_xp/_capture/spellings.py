@@ -9,11 +9,11 @@ from typing import Any
 
 from .. import _activations, cells
 from .._errors import Untraceable
-from .ir import ELEMENTWISE
+from .._graph.ir import ELEMENTWISE, TIED
 
 Spellings = dict[str, Callable[..., Any]]
 
-_STANDARD = (ELEMENTWISE - {"cast", "chain"}) | frozenset(
+_STANDARD = (ELEMENTWISE - TIED - {"cast", "chain"}) | frozenset(
     "broadcast_to clip full_like isfinite isinf isnan logical_and logical_not logical_or logical_xor matmul "
     "moveaxis ones_like positive reciprocal reshape square zeros_like".split()
 )
@@ -58,7 +58,11 @@ def _reduction(name: str) -> Callable[..., Any]:
 
 
 def _torch_reduction(name: str) -> Callable[..., Any]:
-    return lambda xp, x, axis=None, keepdims=False: getattr(xp, name)(x, axis=axis, keepdims=keepdims)
+    def reduce(xp: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+        is_empty = isinstance(axis, Sequence) and len(axis) == 0  # To torch, no axes means all of them.
+        return getattr(xp, name)(x, axis=None if is_empty else axis, keepdims=keepdims)
+
+    return reduce
 
 
 def _split(xp: Any, x: Any, sections: Any, axis: int = 0) -> list[Any]:
@@ -70,8 +74,19 @@ def _split(xp: Any, x: Any, sections: Any, axis: int = 0) -> list[Any]:
 
 
 def _linear(xp: Any, x: Any, weight: Any, bias: Any = None) -> Any:
-    product = xp.matmul(x, xp.matrix_transpose(weight))
+    product = xp.matmul(x, xp.matrix_transpose(weight) if weight.ndim > 1 else weight)
     return product if bias is None else product + bias
+
+
+def _torch_squeeze(xp: Any, x: Any, axis: Any) -> Any:
+    """torch leaves an axis that is not of length 1."""
+    return xp.squeeze(x, [each for each in (axis if isinstance(axis, Sequence) else [axis]) if x.shape[each] == 1])
+
+
+def _torch_softplus(xp: Any, x: Any) -> Any:
+    """Past 20, torch gives `x` itself, which only float64 can tell from the true value."""
+    x = xp.positive(x)
+    return xp.where(x > 20, x, _activations.softplus(x)) if x.type == "float64" else _activations.softplus(x)
 
 
 def _torch_cell(cell: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,17 +99,13 @@ def _torch_cell(cell: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-_COMMON: Spellings = {
-    "concat": _with_axis("concat"),
-    "concatenate": _with_axis("concat"),
-    "stack": _with_axis("stack"),
-    "squeeze": lambda xp, x, axis: xp.squeeze(x, axis),
-}
+_COMMON: Spellings = {"concat": _with_axis("concat"), "concatenate": _with_axis("concat"), "stack": _with_axis("stack")}
 _NUMPY: Spellings = {
     **_COMMON,
     **{name: _reduction(name) for name in ("all", "any", "max", "mean", "min", "prod", "std", "sum", "var")},
     "expand_dims": _with_axis("expand_dims"),
     "split": _split,
+    "squeeze": lambda xp, x, axis: xp.squeeze(x, axis),
 }
 _TORCH: Spellings = {
     **_COMMON,
@@ -113,7 +124,9 @@ _TORCH: Spellings = {
     "lerp": lambda xp, start, end, weight: xp.add(start, xp.multiply(weight, xp.subtract(end, start))),
     "relu": lambda xp, x, inplace=False: _refuse("an in-place relu") if inplace else xp.relu(x),
     "silu": lambda xp, x, inplace=False: _refuse("an in-place silu") if inplace else _activations.silu(x),
-    "softplus": lambda xp, x: _activations.softplus(x),
+    "sign": lambda xp, x: xp.astype(x > 0, x.dtype) - xp.astype(x < 0, x.dtype),  # Of NaN it is zero.
+    "softplus": _torch_softplus,
+    "squeeze": _torch_squeeze,
     "gelu": lambda xp, x, approximate="none": _activations.gelu(x, approximate=approximate == "tanh"),
     "equal": lambda *_: _refuse("torch.equal"),
 }
@@ -140,11 +153,11 @@ def _call(xp: Any, library: str, spellings: Spellings, name: str, args: Any, kwa
     return getattr(xp, standard)(*args, **kwargs)
 
 
-def call_numpy(xp: Any, name: str, args: Any, kwargs: Any) -> Any:
+def call_numpy(xp: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return _call(xp, "numpy", _NUMPY, name, args, kwargs)
 
 
-def call_torch(xp: Any, name: str, args: Any, kwargs: Any) -> Any:
+def call_torch(xp: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if name.startswith("__"):  # One of a tensor's operators.
         name = name[2:-2]
         if name in _REFLECTED:
@@ -152,9 +165,10 @@ def call_torch(xp: Any, name: str, args: Any, kwargs: Any) -> Any:
     return _call(xp, "torch", _TORCH, name, args, {_KEYWORDS.get(k, k): v for k, v in kwargs.items()})
 
 
-def call_method(xp: Any, name: str, args: Any, kwargs: Any) -> Any:
+def call_method(xp: Any, name: str, as_torch: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Some methods, such as `sum`, take other arguments in torch than in NumPy."""
     if name == "astype":
         return xp.astype(*args, **kwargs)
     if name == "reshape" and len(args) > 2:
         args = (args[0], args[1:])
-    return call_torch(xp, name, args, kwargs)
+    return (call_torch if as_torch else call_numpy)(xp, name, *args, **kwargs)

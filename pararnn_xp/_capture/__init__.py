@@ -1,0 +1,1 @@
+"""From the user's Python function to a graph, or else to the plain loop."""
