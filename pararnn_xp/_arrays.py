@@ -84,7 +84,7 @@ def dtype_name(dtype: Any) -> str:
     if isinstance(dtype, np.dtype):
         return _NUMPY_NAMES.get(dtype) or dtype.name  # `name` is slow.
     if isinstance(dtype, type):
-        return np.dtype(dtype).name
+        return dtype_name(np.dtype(dtype))
     return str(dtype).rpartition(".")[2]
 
 

@@ -49,7 +49,7 @@ class JaxSemantics(Semantics):
 
     @staticmethod
     def mode() -> Mode:
-        return Mode(False, (jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision))
+        return Mode(False, (jax.enable_x64.value, jax.default_matmul_precision.value))
 
     @staticmethod
     def is_unreadable(value: Any) -> bool:

@@ -60,7 +60,7 @@ class _Operations(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-def _subclasses(kind: type) -> list[Any]:
+def _subclasses(kind: Any) -> list[Any]:
     return [found for child in kind.__subclasses__() for found in (child, *_subclasses(child))]
 
 
@@ -81,7 +81,8 @@ class _Watch:
 
         self.output = output = InstructionTranslator.current_tx().output
         self.nodes, self.codes = len(output.graph.nodes), len(output.tracing_context.traced_code)
-        self.draws, self.effect = len(output.random_calls), None
+        self.draws = len(output.random_calls)
+        self.effect: str | None = None
         self.open = ExitStack()
         self.open.enter_context(current_scope_id.enter_new_scope())
         self.scope = current_scope_id.current_scope_id()

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves
 
-from pararnn_xp.plugin import Array, Kinks, Mode, Semantics, compile_time_constant
+from pararnn_xp.plugin import ITEMSIZE, Array, Kinks, Mode, Semantics, compile_time_constant, dtype_name
 
 from . import _dynamo
 
@@ -21,7 +20,7 @@ _measured: list[tuple[float, float]] = []
 def _measure_clamp() -> None:
     """torch 2.14 changed these derivatives. Calling a node directly does not start autograd's threads."""
     x = torch.zeros((), device="cpu", requires_grad=True)
-    at_number, at_array = (x.clamp(min=bound).grad_fn(torch.ones_like(x)) for bound in (0.0, x.detach()))  # type: ignore[misc]
+    at_number, at_array = (x.clamp(min=bound).grad_fn(torch.ones_like(x)) for bound in (0.0, x.detach()))  # type: ignore[misc, operator]
     _measured.append((float(at_number.detach()), float(at_array[0].detach())))
 
 
@@ -73,16 +72,18 @@ class TorchSemantics(Semantics):
     @staticmethod
     def mode() -> Mode:
         autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-        return Mode(torch.is_grad_enabled(), (*autocast, torch.get_default_dtype()))
+        return Mode(torch.is_grad_enabled(), (autocast, torch.get_default_dtype()))
 
     @staticmethod
     def fingerprint(array: Array) -> Any:
         tensor, contents = _unwrapped(array), None
-        if tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
-            with torch._C._DisableFuncTorch(), no_dispatch():
-                flat = tensor.detach().resolve_conj().reshape(-1)
-                flat = flat[:: 1 + len(flat) // SAMPLED | 1] if isinstance(tensor, torch.nn.Parameter) else flat
-                contents = Semantics.fingerprint(flat.clone().view(torch.uint8).numpy()), tensor.data_ptr()
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        if plain and tensor.is_cpu and dtype_name(tensor.dtype) in ITEMSIZE:
+            with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+                values = (tensor.detach().float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+            if values.size > SAMPLED and isinstance(tensor, torch.nn.Parameter):
+                values = values.ravel("K")[:: values.size // SAMPLED | 1]
+            contents = Semantics.fingerprint(values), tensor.data_ptr()
         if tensor.is_inference():  # It counts no versions.
             return contents or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()) or tensor.tolist()
         return contents, tensor._version, array.requires_grad
@@ -94,7 +95,7 @@ class TorchSemantics(Semantics):
         generators = [torch.default_generator if generator is None else generator]
         if generator is None and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
             generators += torch.cuda.default_generators
-        with torch._C._DisableFuncTorch(), no_dispatch():
+        with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
             return [each.get_state().numpy().tobytes() for each in generators]
 
     @staticmethod

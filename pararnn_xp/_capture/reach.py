@@ -10,7 +10,7 @@ import pickle
 import random
 import sys
 from array import array
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import islice
@@ -56,8 +56,10 @@ def _same(before: Any, after: Any) -> bool:
 
 
 def _numpy_state(generator: Any) -> Any:
-    """Pickling gives all of it, whichever class it is of."""
-    return pickle.dumps(generator)
+    """It holds arrays, which do not compare as a whole."""
+    if hasattr(generator, "get_state"):
+        return pickle.dumps(generator.get_state(legacy=False))
+    return pickle.dumps(getattr(generator, "bit_generator", generator).state)
 
 
 def _unreadable(_: Any) -> object:
@@ -66,7 +68,7 @@ def _unreadable(_: Any) -> object:
 
 
 @lru_cache(maxsize=1024)
-def _own_classes(kind: type) -> tuple[type, ...]:
+def _own_classes(kind: Any) -> tuple[type, ...]:
     return tuple(base for base in kind.__mro__ if not is_library(base.__module__))
 
 
@@ -81,7 +83,7 @@ class Reach:
         self.gradient_control: str | None = None  # What changes the step's gradient, as a clause.
         self._seen: dict[int, Any] = {}
         self._waiting: list[tuple[str, Any]] = [("the step", step), *(("params", leaf) for leaf in params)]
-        self._names = {"__wrapped__", "forward", "random"}  # Libraries use these on the step's behalf.
+        self._names = {"__wrapped__", "forward"}  # Libraries use these on the step's behalf.
         self._tables: list[Mapping[str, Any]] = []  # Of attributes, of which only the named ones are followed.
         self._bindings: list[tuple[Mapping[str, Any], str, Any]] = []
         self._containers: list[tuple[str, Any, list[Any]]] = []
@@ -109,7 +111,7 @@ class Reach:
             if len(after) != len(before) or not (all(map(is_, before, after)) or all(map(_same, before, after))):
                 return self._changed_key(container, before) or name
         for name, value, read, before in self._states:
-            if (waits or not _is_of(type(value), "cupy")) and read(value) != before:
+            if (waits or _framework_of(value.__class__) != "cupy") and read(value) != before:
                 return name
         return None
 
@@ -171,24 +173,27 @@ class Reach:
         return semantics
 
     def _visit(self, name: str, value: Any) -> None:
-        kind = type(value)
+        kind: Any = type(value)
+        if kind in (dict, OrderedDict, list, set):
+            self.mutable = True
+            return self._contents(name, value)
         if kind is FunctionType and not _reads_the_world(value):
             return self._function(value)
         if isinstance(value, ModuleType):
             return self._module(name, value)
+        package = _framework_of(value if isinstance(value, type) else kind)
         if _is_array_class(kind):
-            semantics = self._framework(library_name(namespace(value)))
+            semantics = self._framework(package or library_name(namespace(value)))
             if semantics.writes_in_place and self._reads_arrays:
                 self._watch(name, value, semantics.fingerprint)
             return None
-        for package in _FRAMEWORKS:
-            if package in sys.modules and _is_of(value if isinstance(value, type) else kind, package):
-                semantics = self._framework(package)
-                self.gradient_control = self.gradient_control or semantics.gradient_control(value)
-                if semantics.is_unreadable(value):
-                    return self._watch(name, value, _unreadable)
-                if (state := semantics.random_state(value)) is not None:
-                    return self._generators.append((name, value, semantics.random_state, state))
+        if package:
+            semantics = self._framework(package)
+            self.gradient_control = self.gradient_control or semantics.gradient_control(value)
+            if semantics.is_unreadable(value):
+                return self._watch(name, value, _unreadable)
+            if (state := semantics.random_state(value)) is not None:
+                return self._generators.append((name, value, semantics.random_state, state))
         if isinstance(value, type):
             return self._class(value, constructed=True)
         if not self._leaf(name, value):
@@ -215,6 +220,8 @@ class Reach:
             self._watch(name, module, _unreadable)
         elif module is not sys:  # Its streams would make a step that prints look like one that reads.
             self._add_table(vars(module), open_to_reflection=False)
+        if module.__name__ in ("numpy.random", "random"):  # Its functions are methods of its global generator.
+            self._waiting.append((module.__name__, module.random))
 
     def _function(self, function: FunctionType) -> None:
         code, cells = function.__code__, function.__closure__ or ()
@@ -252,6 +259,8 @@ class Reach:
     def _contents(self, name: str, container: Any) -> None:
         items = _items(container)
         self._containers.append((name, container, items))
+        if not items:
+            return
         if isinstance(container, dict):
             pairs = ((key if isinstance(key, str) else name, value) for key, value in container.items())
             self._waiting += [pair for pair in pairs if type(pair[1]) not in _ATOMS]
@@ -260,7 +269,8 @@ class Reach:
             self._waiting += [(name, item) for item in items if type(item) not in _ATOMS and item is not kind]
 
     def _object(self, name: str, value: Any) -> None:
-        kind, attributes = type(value), getattr(value, "__dict__", None)
+        kind: Any = type(value)
+        attributes = getattr(value, "__dict__", None)
         if isinstance(value, (BuiltinFunctionType, MethodType)) or kind.__name__ == "method-wrapper":
             owner = None if type(value.__self__) is ModuleType else value.__self__
             self._waiting += [(name, getattr(value, "__func__", None)), (name, owner)]
@@ -286,13 +296,13 @@ class Reach:
 
 
 @lru_cache(maxsize=1024)
-def _is_of(kind: type, package: str) -> bool:
-    return any(_package(base.__module__) == package for base in kind.__mro__)
+def _framework_of(kind: Any) -> str | None:
+    return next((package for base in kind.__mro__ if (package := _package(base.__module__)) in _FRAMEWORKS), None)
 
 
 @lru_cache(maxsize=1024)
-def _is_array_class(kind: type) -> bool:
-    return hasattr(kind, "__dlpack__") or (_is_of(kind, "jax") and kind.__name__.endswith(("Array", "Tracer")))
+def _is_array_class(kind: Any) -> bool:
+    return hasattr(kind, "__dlpack__") or (_framework_of(kind) == "jax" and kind.__name__.endswith(("Array", "Tracer")))
 
 
 def _reads_the_world(value: Any) -> bool:

@@ -7,7 +7,6 @@ a `StandIn`, which a write points at a new tracer. Any other stand-in for the me
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from operator import getitem
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._arrays import Shape, compile_time_constant, dtype_named
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from .step_tape import StepTape
 
 # With no axes, NumPy gives an array for these, and for the rest a scalar, which `+=` replaces and does not write to.
-_KEEP_ARRAYS = set("asarray astype broadcast_to full_like ones_like reshape squeeze view where zeros_like".split())
+_KEEP_ARRAYS = set("asarray astype broadcast_to full_like ones_like reshape squeeze where zeros_like".split())
 
 
 def branch_error() -> TraceError:
@@ -33,12 +32,10 @@ def branch_error() -> TraceError:
 
 def _unwrapped(value: Any) -> Any:
     if isinstance(value, StandIn):
-        return value.tape.read(value.tracer)
-    return [_unwrapped(each) for each in value] if isinstance(value, (list, tuple)) and _holds(value) else value
-
-
-def _holds(values: Any) -> bool:
-    return any(isinstance(each, StandIn) or (isinstance(each, (list, tuple)) and _holds(each)) for each in values)
+        return value.tape.read(value.tracer) if value.tape.written else value.tracer
+    if isinstance(value, (list, tuple)):
+        return [_unwrapped(each) for each in value] if isinstance(value, list) else tuple(map(_unwrapped, value))
+    return value
 
 
 def _wrapped(tape: StepTape, value: Any, name: str) -> Any:
@@ -52,18 +49,18 @@ def _wrapped(tape: StepTape, value: Any, name: str) -> Any:
 def record(tape: StepTape, name: str, function: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
     """Calls a function of tracers on stand-ins. The tape keeps any failure, since the step may catch it and go on."""
     try:
-        tape.check_mode()
-        args = [_unwrapped(arg) for arg in args]
-        result = function(*args, **{k: _unwrapped(v) for k, v in kwargs.items()}) if kwargs else function(*args)
+        if tape.has_modes:
+            tape.check_mode()
+        options = {key: _unwrapped(value) for key, value in kwargs.items()} if kwargs else {}
+        return _wrapped(tape, function(*map(_unwrapped, args), **options), name)
     except Exception as error:
         tape.fail(error)
         raise
-    return _wrapped(tape, result, name)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[StandIn, Any], Any]:
     def method(self: StandIn, other: Any) -> Any:
-        return record(self.tape, name, self.tape.binary, (name, other, self) if reflected else (name, self, other))
+        return record(self.tape, name, self.tape.operator(name), (other, self) if reflected else (self, other))
 
     return method
 
@@ -71,7 +68,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[StandIn, Any], An
 def _in_place(name: str) -> Callable[[StandIn, Any], Any]:
     def method(self: StandIn, other: Any) -> Any:
         tape = self.tape
-        result = record(tape, name, tape.binary, (name, self, other))
+        result = record(tape, name, tape.operator(name), (self, other))
         if not tape.semantics.writes_in_place or (tape.has_scalars and not self.shape and not self.is_array):
             return result
         self.tracer = record(tape, name, tape.write, (self, result)).tracer
@@ -166,8 +163,10 @@ class StandIn:
         return self.tape.namespace.bitwise_invert(self)
 
     def __getitem__(self, key: Any) -> StandIn:
-        is_view = key is ... or (isinstance(key, tuple) and any(part is ... for part in key))
-        return record(self.tape, "view" if is_view else "item", getitem, (self, key))
+        result = record(self.tape, "item", lambda x: self.tape.xp.index(x, key), (self,))
+        if not result.shape:
+            result.is_array = key is ... or (isinstance(key, tuple) and any(part is ... for part in key))
+        return result
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -1,6 +1,7 @@
 """The tape of a user's step. It gives each operation the meaning that it has in the caller's library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,8 +10,8 @@ from .._arguments import Arguments
 from .._arrays import Array, Shape, dtype_name, is_array, library_name, namespace
 from .._backend.registry import semantics_of
 from .._errors import NeedsLoop, Untraceable
-from .._graph.dtypes import FLOATS, HALVES, ITEMSIZE, widened
-from .._graph.ir import FLOATING, PREDICATES, VIEWS
+from .._graph.dtypes import FLOATS, HALVES, ITEMSIZE, ROUNDING, widened
+from .._graph.ir import ARITHMETIC, FLOATING, PREDICATES, VIEWS
 from .._graph.tape import MAX_NODES, Tape
 from .._graph.tracer import Tracer
 from .number import Number
@@ -18,6 +19,7 @@ from .promotion import Operand, Rule, result_type
 from .stand_in import StandInNamespace
 from .step_namespace import StepNamespace
 
+_PLAIN = ARITHMETIC | FLOATING  # On floats, these keep the type.
 Failure = TypeVar("Failure", bound=Exception)
 # Some of a node's memory: the node, and the part that was sliced out of it, as (the sliced node, starts, sizes).
 Memory = tuple[int, tuple[int, Shape, Shape] | None]
@@ -43,6 +45,7 @@ class StepTape(Tape):
         self.arguments, self.semantics, self.library_name = arguments, arguments.home.semantics, arguments.library
         self.has_scalars = arguments.library == "numpy"
         self.mode = self.semantics.mode()
+        self.has_modes = self.mode.arithmetic is not None
         self.captured: list[Any] = []
         self.seen: list[tuple[Any, Any, Tracer]] = []  # Closed-over arrays, with their fingerprints.
         self.names: dict[int, tuple[int, int]] = {}
@@ -60,7 +63,7 @@ class StepTape(Tape):
 
     def check_mode(self) -> None:
         mode = self.semantics.mode()
-        if mode is not self.mode and mode != self.mode:
+        if mode != self.mode:
             if mode.arithmetic != self.mode.arithmetic:
                 raise Untraceable("it changes the precision of a part of itself")
             self.gradient_control = "it computes with gradients switched off"
@@ -191,9 +194,18 @@ class StepTape(Tape):
                 return None
         return dtype
 
-    def binary(self, name: str, left: Any, right: Any) -> Tracer:
-        """One of Python's operators."""
-        return getattr(self.xp, name)(left, right) if name in ("matmul", "pow") else self.elementwise(name, left, right)
+    def operator(self, name: str) -> Callable[[Any, Any], Tracer]:
+        """One of Python's, by the name of the standard's function."""
+        return getattr(self.xp, name) if name in ("matmul", "pow") else partial(self.elementwise, name)
+
+    def elementwise(self, op: str, *operands: Any) -> Tracer:
+        """Most operations are on floats of one shape and type, and tracing time is most of a small call's."""
+        first, last = operands[0], operands[-1]
+        plain = op in _PLAIN and isinstance(first, Tracer) and isinstance(last, Tracer) and not self.weak
+        if plain and first.type == last.type and first.type in ROUNDING and first.tape is self and last.tape is self:
+            shape = first.shape if first.shape == last.shape else self.common_shape(op, operands)
+            return self.add(op, operands, None, shape, first.type)
+        return super().elementwise(op, *operands)
 
     # ---- Writes
 

@@ -129,7 +129,12 @@ def _effects(s: Subject) -> dict[str, Callable[[], tuple[Any, ...]]]:
 
     def delay() -> tuple[Any, ...]:
         line = deque(s.arrays([np.zeros(1, "float32")] * 3), maxlen=3)
-        return (lambda h, x: (0.5 * h + line[0], line.append(x))[0],)
+
+        def step(h: Any, x: Any) -> Any:
+            line.append(x)
+            return 0.5 * h + line[0]
+
+        return (step,)
 
     def rate() -> tuple[Any, ...]:
         def step(h: Any, x: Any, p: Any) -> Any:
