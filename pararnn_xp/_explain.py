@@ -51,8 +51,7 @@ def explain(
     """The structure, backend, method and kernel that `solve` would use for these arguments, and why."""
     problem = Problem(step, (h0, xs, params, lengths, resets, guess), backend, reverse, steps)
     arguments, captured, options = problem.arguments, problem.captured, as_method(method)
-    if isinstance(captured, Untraced) and problem.runs_as_loop(options):
-        reason = captured.reason if isinstance(options, (Auto, Sequential)) else captured.needs_loop or captured.reason
+    if reason := problem.runs_as_loop(options):
         why = f"the step cannot be traced, so it is called in a plain loop: {reason}"
         return Explanation("dense", 1, sum(captured.form.widths), arguments.backend_name, Sequential(), None, (why,))
     plan = problem.plan(options.name)

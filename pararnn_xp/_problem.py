@@ -120,11 +120,12 @@ class Problem:
         """`user` names what needs it, for the message where a step that has no graph cannot have one."""
         return self.captured.trace if isinstance(self.captured, Traced) else self.captured.plan(user)
 
-    def runs_as_loop(self, method: Method) -> bool:
-        """Whether the step is called in a plain loop."""
+    def runs_as_loop(self, method: Method) -> str | None:
+        """Why the step is called in a plain loop, if it is."""
         if isinstance(self.captured, Traced):
-            return False
-        return isinstance(method, (Auto, Sequential)) or not self.steps or bool(self.captured.needs_loop)
+            return None
+        asked = isinstance(method, (Auto, Sequential)) or not self.steps
+        return self.captured.reason if asked else self.captured.needs_loop()
 
     def execute(self, method: Method) -> tuple[Any, Any, Array]:
         """The states, the final state and the status, as the caller's kind of array."""

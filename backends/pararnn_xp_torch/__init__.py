@@ -2,6 +2,6 @@
 
 from . import nn
 from ._backend import TorchBackend
-from .nn._dense import parallelize
+from .nn._dense import parallelize, unparallelize
 
-__all__ = ["TorchBackend", "nn", "parallelize"]
+__all__ = ["TorchBackend", "nn", "parallelize", "unparallelize"]

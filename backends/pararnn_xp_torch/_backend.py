@@ -28,7 +28,7 @@ def _transformed(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def _differentiating() -> bool:
+def is_transforming() -> bool:
     """Whether anything but plain backward mode could be watching."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
@@ -96,7 +96,7 @@ class TorchBackend(Core):
     @classmethod
     def needs_gradient(cls, array: Array) -> bool:
         if torch.compiler.is_dynamo_compiling():
-            return (array.requires_grad and torch.is_grad_enabled()) or _differentiating()
+            return (array.requires_grad and torch.is_grad_enabled()) or is_transforming()
         dual = torch.autograd.forward_ad.unpack_dual(array).tangent is not None
         return dual or _transformed(array) or (array.requires_grad and torch.is_grad_enabled())
 
@@ -134,7 +134,7 @@ class TorchBackend(Core):
 
     @staticmethod
     def project(inputs: Array, weights: Array) -> Array:
-        guarded = inputs.ndim == weights.ndim == 2 and (weights.requires_grad or _differentiating())
+        guarded = inputs.ndim == weights.ndim == 2 and (weights.requires_grad or is_transforming())
         return Project.apply(inputs, weights) if guarded else inputs @ weights
 
     def vectorized(self, function: Callable[..., Array]) -> Callable[..., Array]:
@@ -160,7 +160,7 @@ class TorchBackend(Core):
                 return super().run(job, operands)
             return solve_implicitly(Implicit(self, job, operands, guess))
         values = [*operands, *(part.detach() for part in guess)]
-        if _differentiating() or (
+        if is_transforming() or (
             torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
         ):
             return list(Solve.apply(Call(self, job), *values))

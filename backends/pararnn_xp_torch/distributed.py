@@ -12,7 +12,7 @@ import pararnn_xp as px
 from pararnn_xp.distributed import Rank, Stretch
 from pararnn_xp.plugin import Job, KernelBackend, Method, Program, Shape, Span, stored_states, vjp
 
-from ._backend import _differentiating
+from ._backend import is_transforming
 from ._operator import Core, _buffer, call, kernels_on, xp
 
 __all__ = ["solve"]
@@ -55,7 +55,7 @@ def solve(
 
 def _solve(step: Callable[..., Any], trees: Any, group: Any, options: dict[str, Any]) -> px.Solution:
     try:
-        if _differentiating():
+        if is_transforming():
             raise px.BackendError("Across processes there is `backward`, but neither torch.func nor forward mode.")
         stretch = Stretch(step, *trees, backend="torch", **options)
         with _Process(stretch.backend.device, group, [1] * dist.get_world_size(group)).working() as rank:

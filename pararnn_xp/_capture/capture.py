@@ -7,7 +7,6 @@ arrays, and the loop simply goes on from there if something did.
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -57,7 +56,6 @@ class Untraced:
     def __init__(self, loop: Loop, reason: str, only_loop: bool, reach: Reach) -> None:
         self.loop, self.form, self.reason, self._only_loop, self._reach = loop, loop.form, reason, only_loop, reach
 
-    @cached_property
     def needs_loop(self) -> str | None:
         """Why the loop runs whichever method was asked for, if it does."""
         if self._only_loop:

@@ -26,9 +26,17 @@ def first_state(module: Any, widths: Sequence[int], hx: Any, batch: tuple[int, .
 
 
 def run_stack(
-    module: Any, direction: Direction, widths: Sequence[int], input: Tensor | PackedSequence, hx: Any
+    module: Any,
+    direction: Direction,
+    widths: Sequence[int],
+    input: Tensor | PackedSequence,
+    hx: Any,
+    as_torch: bool = False,
 ) -> tuple[Any, Any]:
-    """`module` has `torch.nn.GRU`'s attributes, and `widths` are those of the parts of its state."""
+    """`module` has `torch.nn.GRU`'s attributes, and `widths` are those of the parts of its state.
+
+    With `as_torch`, the output is laid out as torch's is, time first, and may be written to in place.
+    """
     lengths = None
     if isinstance(input, PackedSequence):
         x, lengths = pad_packed_sequence(input, batch_first=True)
@@ -45,7 +53,8 @@ def run_stack(
     finals: list[tuple[Tensor, ...]] = []
     valid = None if lengths is None else lengths.to(x.device, non_blocking=True)
     for layer in range(module.num_layers):
-        x = torch.nn.functional.dropout(x, module.dropout, module.training) if layer else x
+        if layer and module.training and module.dropout:  # Time first, so that a seed gives torch's own masks.
+            x = torch.nn.functional.dropout(x.transpose(0, 1).contiguous(), module.dropout).transpose(0, 1)
         outputs = []
         for reverse in directions:
             output, final = direction(layer, reverse, x, tuple([part[len(finals)] for part in first]), valid)
@@ -58,8 +67,11 @@ def run_stack(
         order = input.sorted_indices
         ordered = (x, lengths) if order is None else (x[order], lengths.sort(descending=True).values)
         result: Any = input._replace(data=pack_padded_sequence(*ordered, batch_first=True).data)
-    elif unbatched:
-        result, last = x[0], tuple([part[:, 0] for part in last])
-    else:
-        result = x if module.batch_first else x.transpose(0, 1).contiguous()
-    return result, last if len(last) > 1 else last[0]
+        return result, last if len(last) > 1 else last[0]
+    if as_torch and x.requires_grad and not module.bidirectional:  # The backward pass needs the states as they are.
+        x = x.transpose(0, 1).clone(memory_format=torch.contiguous_format).transpose(0, 1)
+    elif as_torch or not module.batch_first:
+        x = x.transpose(0, 1).contiguous().transpose(0, 1)
+    if unbatched:
+        x, last = x[0], tuple([part[:, 0] for part in last])
+    return x if unbatched or module.batch_first else x.transpose(0, 1), last if len(last) > 1 else last[0]
