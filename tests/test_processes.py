@@ -1,11 +1,15 @@
-"""Threads, forks, the disk cache, and machines on which something is missing."""
+"""Threads, forks, Ctrl-C, the disk cache, and machines on which something is missing."""
 
 import multiprocessing
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from pararnn_xp_conformance._oracle import tree_map
+from pararnn_xp_numpy import _dense_launch, _launch, _threads
 from support import declare_backends, gru_problem, loop, python
 
 import pararnn_xp as px
@@ -115,3 +119,95 @@ def test_a_broken_plugin_breaks_only_itself(tmp_path):
     output = python("-c", SOLVE + "from pararnn_xp._cli import main; main(['info'])", path=[tmp_path]).stdout
     assert "faulty     unavailable: RuntimeError: no licence server" in output and "numpy      cpu" in output
     assert "cupy       unavailable" in output or "cupy       cuda:0" in output
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="there is no fork")
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    code = """
+import os, signal, threading, time, numpy as np, pararnn_xp as px
+from pararnn_xp_numpy import _jit
+def solve(gain):
+    return px.solve(lambda h, x: np.sin(gain * h + x), np.zeros(4), np.ones((1, 4))).final[0]
+def slowly(text, compile=_jit._compile):
+    compiling.set()
+    time.sleep(0.3)
+    return compile(text)
+solve(2)
+compiling, _jit._compile = threading.Event(), slowly
+thread = threading.Thread(target=lambda: px.solve(lambda h, x: np.cos(h + x), np.zeros(4), np.ones((1, 4))))
+thread.start()
+compiling.wait()
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(int(px.solve(lambda h, x: abs(h - x), np.zeros(4), np.ones((1, 4))).final[0] != 1))
+assert os.waitpid(child, 0)[1] == 0
+"""
+    python("-c", code, PARARNN_XP_CACHE=str(tmp_path))
+
+
+def test_a_thread_that_outlives_the_main_one():
+    code = """
+import threading, numpy as np, pararnn_xp as px
+def solve():
+    threading.main_thread().join()
+    print(px.solve(lambda h, x: h + x, np.zeros(32), np.ones((8, 20000, 32))).final.min())
+px.solve(lambda h, x: h + x, np.zeros(32), np.ones((8, 20000, 32)))
+threading.Thread(target=solve).start()
+"""
+    assert python("-c", code, PARARNN_XP_THREADS="2").stdout == "20000.0\n"
+
+
+@pytest.mark.parametrize("cell", ["para_gru", "gru"])
+@pytest.mark.parametrize("library", [np, torch])
+def test_ctrl_c_stops_a_kernel_between_slices(monkeypatch, cell, library):
+    """The signal comes after the first slice of many, and the next call is none the worse for it."""
+    h0, xs, params = gru_problem(8, 6000, 32)
+    args = [h0, xs, params if cell == "para_gru" else {"u": np.eye(32, 96)}]
+    args, step = tree_map(library.asarray, args), getattr(px.cells, cell)
+    want, slices, done = px.solve(step, *args, method="sequential").states, _threads.slices, []
+
+    def interrupted(*args):
+        for each in slices(*args):
+            yield each
+            done.append(each)
+            if len(done) == 1:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        done.append("all")
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_threads, "SLICE_SECONDS", 1e-5)
+        patch.setattr(_launch if cell == "para_gru" else _dense_launch, "slices", interrupted)
+        px.solve(step, *args, method="sequential")
+    assert "all" not in done
+    np.testing.assert_array_equal(px.solve(step, *args, method="sequential").states, want)
+
+
+@pytest.mark.parametrize("cell", ["para_gru", "gru"])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_results_and_gradients_do_not_depend_on_where_slices_end(monkeypatch, cell, reverse):
+    h0, xs, params = gru_problem(3, 300, 20)
+    args = tree_map(torch.tensor, [h0, xs, params if cell == "para_gru" else {"u": np.tile(np.eye(20), 3) / 2}])
+
+    def run():
+        def states(*args):
+            return px.solve(getattr(px.cells, cell), *args, method="sequential", reverse=reverse).states
+
+        found, pull_back = torch.func.vjp(states, *args)
+        return found, pull_back(found.cos())
+
+    want = run()
+    monkeypatch.setattr(_threads, "FIRST_SLICE_CYCLES", 1)
+    monkeypatch.setattr(_threads, "SLICE_GROWTH", 1.1)
+    torch.testing.assert_close(run(), want, rtol=1e-13, atol=1e-13)
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+def test_every_thread_treats_subnormal_numbers_as_the_caller_does(flushes):
+    xs = np.full((64, 4000, 32), 1e-40, "float32")
+    if not torch.set_flush_denormal(flushes):
+        pytest.skip("this processor cannot flush them")
+    try:
+        final = px.solve(lambda h, x: h + x, np.zeros(32, "float32"), xs, method="sequential").final
+    finally:
+        torch.set_flush_denormal(False)
+    assert (final == 0).all() if flushes else (final > 3e-37).all()

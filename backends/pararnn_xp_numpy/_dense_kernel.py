@@ -200,17 +200,31 @@ class _Writer:
             for name, stages in parts.items()
         )
         args = "ptr %rows, ptr %scratch, ptr %weights, i64 %lanes"
+        step = f"%t = add i64 %start, %k\ncall void @step({args}, i64 %t)"
         body = f"""%rows = getelementptr [{self.arrays * FIELDS} x i64], ptr %table, i64 %first
 %left = sub i64 %count, %first
 %lanes = call i64 @llvm.umin.i64(i64 %left, i64 {tile()[0]})
+%begins = icmp eq i64 %start, 0
+br i1 %begins, label %begin, label %begun
+begin:
 call void @begin({args}, i64 0)
+br label %begun
+begun:
+%steps = sub i64 %stop, %start
 %any = icmp ne i64 %steps, 0
-br i1 %any, label %run, label %done
+br i1 %any, label %run, label %ran
 run:
-{loop("t", "%steps", f"call void @step({args}, i64 %t)")}br label %done
-done:
-call void @end({args}, i64 0)"""
-        entry = "define void @sweep(ptr %table, ptr %scratch, ptr %weights, i64 %count, i64 %steps) #0 {\n"
+{loop("k", "%steps", step)}br label %ran
+ran:
+%ends = icmp eq i64 %stop, %length
+br i1 %ends, label %end, label %ended
+end:
+call void @end({args}, i64 0)
+br label %ended
+ended:"""
+        # A call that stops early must be for one tile of lanes, whose state stays in the scratch memory.
+        sizes = "i64 %count, i64 %start, i64 %stop, i64 %length"
+        entry = f"define void @sweep(ptr %table, ptr %scratch, ptr %weights, {sizes}) #0 {{\n"
         return module(
             f"{text}{entry}{loop('first', '%count', body, tile()[0])}ret void\n}}\n{''.join(self.helpers.values())}"
         )
@@ -223,7 +237,7 @@ def _compiled(
     writer = _Writer(staged, operands, arrays, edges)
     text = writer.source()
     return (
-        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(_jit.load(text, lambda: text)("sweep")),
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(_jit.load(text, lambda: text)("sweep")),
         writer.packed,
         writer.packed_size,
     )

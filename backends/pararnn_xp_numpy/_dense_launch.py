@@ -1,5 +1,6 @@
 """Lays a dense cell's sweep out for its kernel: the table of lanes, the packed weights and the threads."""
 
+from collections.abc import Iterator
 from math import prod
 
 import numpy as np
@@ -9,7 +10,7 @@ from pararnn_xp.plugin import Buffer, Form, Launcher, Matrix, Program, Span, add
 from ._costs import dense_cycles
 from ._dense_kernel import FIELDS, dense_kernel, padded, tile
 from ._memory import address_of, aligned, viewed
-from ._threads import share, threads_for
+from ._threads import share, slices, threads_for
 
 
 def _weights(row: np.ndarray, matrix: Matrix, dtype: str) -> np.ndarray:
@@ -36,7 +37,8 @@ def dense_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Lau
         table[:, at, 3] = np.where(index[:, 0] == chunk, step, -1)
     numbers = [at for at, form in enumerate(forms) if form.shape is None]
     shared = not any(any(arrays[matrix.operand].lanes) for matrix in packed if matrix.operand is not None)
-    threads = threads_for(lanes, lanes * span.steps * dense_cycles(staged))
+    cycles = dense_cycles(staged)
+    threads = threads_for(lanes, lanes * span.steps * cycles)
 
     def launch(words: bytes) -> None:
         given = np.frombuffer(words, np.int64, len(arrays))
@@ -44,7 +46,7 @@ def dense_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Lau
         bases[numbers] = address_of(given) + 8 * np.array(numbers, np.int64)
         rows[:, :, 0] += bases
 
-        def work(first: int, last: int) -> None:
+        def work(first: int, last: int) -> Iterator[None]:
             scratch, weights = (
                 aligned((size,), staged.dtype, True) for size in (tile()[0] * staged.scratch, packed_size)
             )
@@ -53,8 +55,10 @@ def dense_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Lau
                     place = weights[start : start + matrix.rows * padded(matrix.columns)].reshape(matrix.rows, -1)
                     at = matrix.operand
                     place[:, : matrix.columns] = 1 if at is None else _weights(rows[lane, at], matrix, storage[at])
-                sweep(*map(address_of, (rows[lane:], scratch, weights)), count, span.steps)
+                for low, high, start, stop in slices(lane, lane + count, tile()[0], span.steps, cycles):
+                    sweep(*map(address_of, (rows[low:], scratch, weights)), high - low, start, stop, span.steps)
+                    yield
 
-        work(0, lanes) if threads == 1 else share(work, lanes, threads)
+        share(work, lanes, threads)
 
     return launch

@@ -152,8 +152,11 @@ def _move(
 
 
 @_compiled
-def _sweep(address: int, arrays: int, scratch: int, first: int, last: int) -> None:
-    """Runs the vectors from `first` to `last`."""
+def _sweep(address: int, arrays: int, scratch: int, first: int, last: int, start: int, stop: int) -> None:
+    """Runs the vectors from `first` to `last`, for the steps from `start` to `stop`.
+
+    A call that stops early must be for one tile, whose state stays in the scratch memory for the next call.
+    """
     table = words(address)
     tile, length, live = table[t.TILE], table[t.STEP_COUNT], min(table[t.WIDTH], table[t.ROW])
     inputs, outputs, stored = table[t.INPUTS], table[t.OUTPUTS], table[t.STORED]
@@ -161,14 +164,14 @@ def _sweep(address: int, arrays: int, scratch: int, first: int, last: int) -> No
     cursors = frames + table[t.CURSORS]
     while first < last:
         vectors = min(tile, last - first)
-        for vector in range(vectors):
-            indices = frames + table[t.INDICES] + vector * table[t.INDICES_SIZE]
-            _find_lanes(table, indices, first + vector)
-        _move(address, arrays, frames, 0, inputs, vectors, 0, 1, READ)
-        call(table[t.BEGIN], frames, cursors, vectors, 1, live)
-        step = 0
-        while step < length:
-            steps = min(table[t.BLOCK], length - step)
+        if start == 0:
+            for vector in range(vectors):
+                _find_lanes(table, frames + table[t.INDICES] + vector * table[t.INDICES_SIZE], first + vector)
+            _move(address, arrays, frames, 0, inputs, vectors, 0, 1, READ)
+            call(table[t.BEGIN], frames, cursors, vectors, 1, live)
+        step = start
+        while step < stop:
+            steps = min(table[t.BLOCK], stop - step)
             if table[t.LAGGED]:  # The first and the last step stand alone, since either may read an edge.
                 steps = 1 if step == 0 else max(1, min(steps, length - 1 - step))
             _move(address, arrays, frames, inputs, outputs, vectors, step, steps, READ)
@@ -176,8 +179,9 @@ def _sweep(address: int, arrays: int, scratch: int, first: int, last: int) -> No
             call(table[t.STEPS], frames, cursors, vectors, steps, live)
             _move(address, arrays, frames, outputs, stored, vectors, step, steps, WRITE)
             step += steps
-        call(table[t.END], frames, cursors, vectors, 1, live)
-        _move(address, arrays, frames, stored, table[t.EDGES], vectors, 0, 1, WRITE)
+        if stop == length:
+            call(table[t.END], frames, cursors, vectors, 1, live)
+            _move(address, arrays, frames, stored, table[t.EDGES], vectors, 0, 1, WRITE)
         first += vectors
 
 

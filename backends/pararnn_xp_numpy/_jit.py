@@ -13,8 +13,21 @@ from pararnn_xp.plugin import cached_binary
 
 _lock = threading.Lock()
 _engines: dict[str, Any] = {}  # Each owns its code, so none is ever dropped.
-if hasattr(os, "register_at_fork"):  # A child must not inherit a compilation half done.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def _before_fork() -> None:
+    """A child must inherit neither a compilation half done, nor llvmlite's own lock, which Numba takes too."""
+    _lock.acquire()
+    llvm.ffi.lib._lock.__enter__()
+
+
+def _after_fork() -> None:
+    llvm.ffi.lib._lock.__exit__()
+    _lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import accumulate
 from math import prod
@@ -29,7 +29,7 @@ from ._kernel import SMALL, Kernel, compile_kernel
 from ._moves import MAX_SPACING, movers
 from ._table import AXIS, ITEM, SHAPE, STAGED_STEPS
 from ._target import LANES
-from ._threads import share, threads_for
+from ._threads import FIRST_SLICE_CYCLES, share, slices, threads_for
 
 MIN_TILE, MAX_TILE = 4, 64  # Vectors: enough to hide each other's latency, and few enough to stay in cache.
 MIN_SHARED_ROW = 16  # Vectors.
@@ -47,7 +47,7 @@ def _driver() -> Any:
 
     sources = "".join(Path(__file__).with_name(f"_{name}.py").read_text("utf-8") for name in ("driver", "table"))
     word = ctypes.c_int64
-    return ctypes.CFUNCTYPE(ctypes.c_int32, word, word, ctypes.c_char_p, ctypes.c_char_p, word, word, word)(
+    return ctypes.CFUNCTYPE(ctypes.c_int32, word, word, ctypes.c_char_p, ctypes.c_char_p, *[word] * 5)(
         _jit.load(f"{LANES}{sources}", write)("sweep")
     )
 
@@ -147,12 +147,19 @@ def make_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Laun
     # Zeroed, so that the unused lanes of the last vector hold no subnormal numbers, which are slow.
     scratch_type = ctypes.c_char * (1 << (addresses + 2 * AXIS + 64).bit_length())
 
+    def launch_at_once(words: bytes) -> None:
+        scratch = scratch_type()
+        at = ctypes.addressof(scratch)
+        driver(at, at, table, words, at, 0, vectors, 0, span.steps)
+
     def launch(words: bytes) -> None:
-        def work(first: int, last: int) -> None:
+        def work(first: int, last: int) -> Iterator[None]:
             scratch = scratch_type()
             at = ctypes.addressof(scratch)
-            driver(at, at, table, words, at, first, last)
+            for bounds in slices(first, last, tile, span.steps, max(cycles / vectors, 1)):
+                driver(at, at, table, words, at, *bounds)
+                yield
 
-        work(0, vectors) if threads == 1 else share(work, vectors, threads)
+        share(work, vectors, threads)
 
-    return launch
+    return launch_at_once if threads == 1 and cycles * span.steps < FIRST_SLICE_CYCLES else launch

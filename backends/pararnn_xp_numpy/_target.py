@@ -8,12 +8,13 @@ import struct
 
 from pararnn_xp.plugin import FLOATS, ITEMSIZE, Node, Target
 
+from . import _halves
 from ._functions import EXPANSIONS
 
 LANES = 16
 
-_ELEMENTS = {"bool": "i1", "float16": "half", "bfloat16": "i16", "float32": "float", "float64": "double"}
-_SUFFIXES = {"half": "f16", "float": "f32", "double": "f64"}
+_ELEMENTS = {"bool": "i1", "float16": "i16", "bfloat16": "i16", "float32": "float", "float64": "double"}
+_SUFFIXES = {"float": "f32", "double": "f64"}
 _MASK = f"<{LANES} x i1>"
 
 # Each entry is for floats, signed integers and unsigned integers (with booleans).
@@ -66,26 +67,19 @@ def _kind(dtype: str) -> int:
 def _splat(dtype: str, value: float) -> str:
     if dtype not in FLOATS:
         return f"splat ({element(dtype)} {int(value)})"
+    if dtype in _halves.TYPES:
+        return f"splat (i16 {_halves.bits(value, dtype)})"
     if dtype == "float32":  # It is written as the double that it rounds to.
         value = struct.unpack("f", struct.pack("f", value))[0]
     return f"splat ({element(dtype)} 0x{struct.pack('>d', value).hex()})" if value else "zeroinitializer"
 
 
 def _cast(out: str, x: str, source: str, to: str) -> str:
-    typed, words = f"{vector(source)} {x}", vector("uint32")
-    if source == "bfloat16":
-        return (
-            f"{out}.w = zext {typed} to {words}\n{out}.s = shl {words} {out}.w, splat (i32 16)\n"
-            f"{out} = bitcast {words} {out}.s to {vector(to)}"
-        )
-    if to == "bfloat16":  # To the nearest, and on a tie to the even one.
-        return (
-            f"{out}.w = bitcast {typed} to {words}\n{out}.h = lshr {words} {out}.w, splat (i32 16)\n"
-            f"{out}.o = and {words} {out}.h, splat (i32 1)\n{out}.a = add {words} {out}.w, splat (i32 32767)\n"
-            f"{out}.b = add {words} {out}.a, {out}.o\n{out}.r = lshr {words} {out}.b, splat (i32 16)\n"
-            f"{out}.t = trunc {words} {out}.r to {vector(to)}\n{out}.n = fcmp uno {typed}, {x}\n"
-            f"{out} = select {_MASK} {out}.n, {vector(to)} splat (i16 32704), {vector(to)} {out}.t"
-        )
+    typed = f"{vector(source)} {x}"
+    if source != to and source in _halves.TYPES:
+        return _halves.widen(out, x, source, LANES)
+    if source != to and to in _halves.TYPES:
+        return _halves.narrow(out, x, to, LANES)
     if to == "bool":
         return f"{out} = {_INSTRUCTIONS['not_equal'][_kind(source)]} {typed}, zeroinitializer"
     if source in FLOATS and to not in FLOATS:  # Saturating, since a value out of range would be poison.

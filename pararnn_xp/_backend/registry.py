@@ -1,6 +1,7 @@
 """Finds backends through their entry points, and chooses one for a call."""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,11 @@ from .semantics import Semantics
 GROUP = "pararnn_xp.backends"
 _selected: dict[str, type[Backend]] = {}
 _chosen: ContextVar[str | None] = ContextVar("backend", default=None)
+_importing = threading.RLock()  # A child that is forked during another thread's import would wait for it for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+    )
 
 
 class BackendInfo(NamedTuple):
@@ -30,9 +36,10 @@ class BackendInfo(NamedTuple):
 
 @cache
 def _entry_points() -> dict[str, Any]:
-    from importlib.metadata import entry_points  # Slow to import.
+    with _importing:
+        from importlib.metadata import entry_points  # Slow to import.
 
-    return {entry.name: entry for entry in entry_points(group=GROUP)}
+        return {entry.name: entry for entry in entry_points(group=GROUP)}
 
 
 @cache
@@ -43,7 +50,8 @@ def _load(name: str) -> type[Backend] | str:
     if name not in _entry_points():
         return f"no such backend is installed (there are: {', '.join(_names())})"
     try:
-        backend = _entry_points()[name].load()
+        with _importing:
+            backend = _entry_points()[name].load()
         if not (isinstance(backend, type) and issubclass(backend, Backend)):
             return f"its entry point is {backend!r}, not a subclass of pararnn_xp.plugin.Backend"
         backend.devices()

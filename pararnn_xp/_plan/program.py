@@ -5,8 +5,8 @@ and each array holds that vector for all `channels` along its last axis. A dense
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, wraps
+from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any, Literal, NamedTuple, cast
 
 from .._arrays import Array, Function
@@ -45,19 +45,13 @@ class Program:
     channels: int
     reverse: bool
     keeps_states: bool = False  # Whether its first outputs can stand for its states, in a derivative.
+    state: tuple[Port, ...] = field(init=False, compare=False, repr=False)
+    slots: int = field(init=False, compare=False, repr=False)  # How many numbers the state has in each channel.
+    derived: dict[Any, Any] = field(init=False, compare=False, repr=False, default_factory=dict)
 
-    @cached_property
-    def state(self) -> tuple[Port, ...]:
-        return tuple(port for port in self.operands if port.role == "state")
-
-    @cached_property
-    def slots(self) -> int:
-        """How many numbers the state has in each channel."""
-        return sum(port.width for port in self.state)
-
-    @cached_property
-    def derived(self) -> dict[Any, Any]:
-        return {}
+    def __post_init__(self) -> None:
+        state = tuple(port for port in self.operands if port.role == "state")
+        vars(self).update(state=state, slots=sum(port.width for port in state))
 
     def extent(self, port: Port) -> int:
         """The length of the last axis of the port's array."""
