@@ -339,6 +339,42 @@ def test_bad_files(tmp_path):
             RBM.load(path)
 
 
+def test_damage_to_any_byte_gives_the_same_model_or_a_clear_error(tmp_path):
+    path, model = tmp_path / "model.npz", RBM(2, n_iter=1).fit(np.eye(3))
+    model.save(path)
+    whole, rng, refused = path.read_bytes(), np.random.default_rng(0), 0
+    for at in [*range(whole.index(b"PK\1\2"), len(whole)), *rng.integers(0, len(whole), 100)]:
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << rng.integers(8)]) + whole[at + 1 :])
+        try:
+            np.testing.assert_array_equal(RBM.load(path).transform(np.eye(3)), model.transform(np.eye(3)))
+        except px.InputError:
+            refused += 1
+    assert refused > 100
+
+
+def test_a_failed_save_leaves_the_file_that_was_there(tmp_path, monkeypatch):
+    def fill_the_disk(file, **arrays):
+        file.write(b"PK")
+        raise OSError("No space left on device")
+
+    path, model = tmp_path / "model.npz", small().fit(X)
+    model.save(path)
+    monkeypatch.setattr(np, "savez_compressed", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        small().fit(1 - X).save(path)
+    np.testing.assert_array_equal(RBM.load(path).components_, model.components_)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_saving_keeps_a_files_permissions_and_a_link_to_it(tmp_path):
+    path, link, model = tmp_path / "model.npz", tmp_path / "latest.npz", small().fit(X)
+    path.touch(0o600)
+    link.symlink_to(path)
+    model.save(link)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+    np.testing.assert_array_equal(RBM.load(path).components_, model.components_)
+
+
 def test_without_scikit_learn():
     code = """
 import sys

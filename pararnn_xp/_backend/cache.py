@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from .._files import replacing
 
 _DIGEST = hashlib.sha256().digest_size
 
@@ -30,7 +31,6 @@ def cached_binary(key: str, build: Callable[[], bytes]) -> bytes:
     binary = build()
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
-        partial.write_bytes(hashlib.sha256(name.digest() + binary).digest() + binary)
-        partial.replace(path)
+        with replacing(path) as file:
+            file.write(hashlib.sha256(name.digest() + binary).digest() + binary)
     return binary

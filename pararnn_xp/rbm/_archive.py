@@ -2,13 +2,12 @@
 
 import json
 import os
-import zipfile
-import zlib
 from typing import Any
 
 import numpy as np
 
 from .._errors import InputError
+from .._files import replacing
 
 FORMAT = 1
 Path = str | os.PathLike[str]
@@ -16,8 +15,10 @@ Path = str | os.PathLike[str]
 
 def write(path: Path, kind: str, header: dict[str, Any], arrays: dict[str, Any]) -> None:
     text = json.dumps({"format": FORMAT, "kind": kind, **header}, default=lambda scalar: scalar.item())
-    with open(path, "wb") as file:  # Given a name, NumPy would add a suffix to it.
+    with replacing(path) as file:
         np.savez_compressed(file, header=np.asarray(text), **arrays)
+        file.flush()
+        os.fsync(file.fileno())  # Or a crash could leave an empty file in place of the last checkpoint.
 
 
 def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -27,7 +28,7 @@ def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
                 arrays = dict(archive)
             header = json.loads(str(arrays.pop("header")))
             version, found = header["format"], header.get("kind")
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except Exception as error:  # Damage makes `zipfile` and NumPy raise errors of many kinds.
             raise InputError(f"{path} is not a saved model, or is damaged: {error!r}") from None
     if version != FORMAT:
         raise InputError(f"{path} has format {version}, but this version of pararnn-xp reads format {FORMAT}.")
