@@ -1,5 +1,5 @@
 // Shooting without a Jacobian, for a dense cell, in one launch. A block runs one chunk, and a team one sequence.
-// Each chunk restarts from its neighbour's end until none moves. The rule (`difference`, `twin_of`, `next_noise`,
+// Each chunk restarts from its neighbour's end until none moves. The rule (`difference`, `twin_of`, `follow`,
 // `compare`, `distance_of` and `has_merged`) is generated from the core's; this is the loop around it.
 //
 // After the Summary, the scratch memory has a Team for each team, all zero, and then a Record for each block.
@@ -16,7 +16,7 @@ struct Record {
 
 // What a block knows of each unit. Only the thread that `each_slot` gives a unit touches it.
 struct Units {
-  Real start[SLOTS], shift[SLOTS], last[SLOTS], noise[SLOTS], moves[SLOTS], lost[SLOTS];
+  Real start[SLOTS], shift[SLOTS], last[SLOTS], noise[SLOTS], forgets[SLOTS], met[SLOTS];
 };
 
 // The largest gap and state of all a block's units. Floats that are not negative are ordered as their bits are.
@@ -54,18 +54,18 @@ INLINE Outcome run_chunk(Cell& cell, Index first, Index stop, bool rerun, Units&
   Real *own = scratch[0].values, *twin = scratch[1].values;
   each_slot([&](int slot, int at) {
     const Real index = slot;
-    own[at] = units.last[slot] = units.start[slot], units.noise[slot] = units.lost[slot] = 0;
+    own[at] = units.last[slot] = units.start[slot], units.noise[slot] = 0;
     twin_of(own + at, &index, twin + at);
   });
   each_total([&](int, int at) { own[at] = 0; });
 
   Outcome outcome = {};
-  Real before = 1;
   Index next = next_mark(0);
   int marks = 0;
   walk(cell, first, stop, scratch, 1 + rerun, [&](Index t) {
     if (rerun) each_slot([&](int slot, int at) {
-      next_noise(units.noise + slot, units.last + slot, own + at, twin + at, units.noise + slot);
+      Real *noise = units.noise + slot, *met = units.met + slot;
+      follow(units.last + slot, own + at, twin + at, noise, met, twin + at, noise, met);
       units.last[slot] = own[at];
     });
     if (t < stop && (t - first != next || marks == MARKS)) return true;
@@ -73,16 +73,17 @@ INLINE Outcome run_chunk(Cell& cell, Index first, Index stop, bool rerun, Units&
     next = next_mark(next);
 
     Sizes sizes = {};
-    bool apart = !rerun, unexcused = !rerun;
+    bool unequal = !rerun, apart = !rerun;
     if (rerun) each_slot([&](int slot, int at) {
-      Real gap, excused, *moves = units.moves + slot, *lost = units.lost + slot;
-      compare(own + at, mark + slot, units.noise + slot, units.shift + slot, moves, lost, &gap, moves, lost, &excused);
-      sizes.add(gap, own[at]), apart |= *lost == 0, unexcused |= excused == 0;
+      Real gap, lost, *forgets = units.forgets + slot;
+      compare(own + at, mark + slot, units.noise + slot, units.met + slot, units.start + slot, units.shift + slot,
+              forgets, &gap, forgets, &lost);
+      sizes.add(gap, own[at]), unequal |= gap != 0, apart |= lost == 0;
     });
     const Real distance = sizes.gather();
-    const Real all_lost = !__syncthreads_or(apart), all_excused = !__syncthreads_or(unexcused);
+    const Real all_equal = !__syncthreads_or(unequal), all_lost = !__syncthreads_or(apart);
     Real merged;
-    has_merged(&all_lost, &all_excused, &distance, &before, &merged), before = distance;
+    has_merged(&all_equal, &all_lost, &distance, &merged);
     outcome = {merged ? 0 : distance, merged ? from_bits(sizes.gap) : 0};
 
     // An end that has merged stays as it was, so that the next chunk need not move. The last has no next.
@@ -110,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_EACH)
   Real* own = scratch[0].values;
   cell.begin(own);
   if (chunk > 0) cell.guess(own, first - 1);
-  each_slot([&](int slot, int at) { units.start[slot] = own[at], units.moves[slot] = 0; });
+  each_slot([&](int slot, int at) { units.start[slot] = own[at], units.forgets[slot] = units.met[slot] = 0; });
 
   Team seen = {};
   unsigned long long lowest = ~0ULL;

@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 @derived
 def twinned(program: Program) -> Program:
-    """The cell with three states: its own, its twin's, and each unit's recent distance between the two."""
+    """The cell with four states: its own, and the three of `follow_twin`."""
     draft = Draft(program.channels, program.reverse)
     xp, parts = draft.tape.xp, len(program.state)
-    own, twin, noise = (draft.take(Port("state", program.slots, program.state[0].dtype)) for _ in range(3))
-    others = draft.take_all(program.operands[parts:], 3 - parts)
+    own, twin, noise, met = (draft.take(Port("state", program.slots, program.state[0].dtype)) for _ in range(4))
+    others = draft.take_all(program.operands[parts:], 4 - parts)
     (following, *rest), shadow = step(program, own, others), step(program, twin, others)[0]
-    for value in (following, shadow, twins.next_noise(xp, noise, own, following, shadow)):
+    for value in (following, *twins.follow_twin(xp, own, following, shadow, noise, met, ROUNDING[own.type])):
         draft.give("state", value)
     for value, port in zip(rest, program.results[parts:], strict=True):
         draft.give(port.role, value, port.layout)
@@ -44,7 +44,9 @@ class Pass(NamedTuple):
     final: Array  # The end of the latest run that got that far.
     outputs: list[Array]
     totals: list[list[Array]]
-    moves: Array  # Whether a unit's gap has been seen to change. A counter's never does, and its gaps add up.
+    # A unit's small gaps could add up, unless it has been seen both to forget a large shift and to meet its twin.
+    forgets: Array
+    met: Array
     iterations: Array
     strikes: Array
     lowest: Array
@@ -78,34 +80,31 @@ class Relaxation:
             marks.append(state)
             totals.append(program.pick(results, "total"))
         zero = xp.zeros((), dtype=xp.float32, device=self.backend.device)
-        moves = xp.zeros_like(marks[-1], dtype=xp.bool)
-        return Pass(
-            shooting.starts, marks, marks[-1], outputs, totals, moves, zero + 1, zero, zero + float("inf"), zero
-        )
+        unseen = xp.zeros_like(state, dtype=xp.bool), xp.zeros_like(state)
+        return Pass(shooting.starts, marks, state, outputs, totals, *unseen, zero + 1, zero, zero + float("inf"), zero)
 
     def rerun(self, last: Pass) -> Pass:
         shooting, xp, program = self.shooting, self.xp, twinned(self.program)
         starts, marks, totals = self.next_starts(last), list(last.marks), list(last.totals)
-        outputs, moves, final, continuous = last.outputs, last.moves, last.final, is_continuous(self.program)
+        outputs, forgets, final, continuous = last.outputs, last.forgets, last.final, is_continuous(self.program)
 
         def every(flags: Array) -> Array:
             return xp.all(flags, axis=-1, keepdims=True)
 
         shift = difference(xp, starts, last.starts)
-        merged, distances, lost = every(shift == 0), _distance(xp, shift, starts), xp.zeros_like(moves)
+        merged, distances = every(shift == 0), _distance(xp, shift, starts)
         twin = twins.twin_of(xp, starts, xp.arange(starts.shape[-1], device=self.backend.device), self.rounding)
-        state, initial = [starts, twin, xp.zeros_like(starts)], xp.sum(distances)
+        state, initial = [starts, twin, xp.zeros_like(starts), last.met], xp.sum(distances)
         for at, segment in enumerate(shooting.segments):
             results = self.backend.sweep(program, shooting.chunks.span(*segment), [*state, *shooting.others], outputs)
             state, outputs, totals[at] = (program.pick(results, role) for role in ("state", "output", "total"))
-            own, _, noise = state
+            own, _, noise, met = state
             gap = difference(xp, own, marks[at])
-            moves = moves | twins.has_moved(xp, gap, shift)
-            excused = twins.is_excused(gap, own, moves & lost, continuous)
-            lost = twins.is_lost(gap, own, noise, moves, self.rounding, continuous)
-            before, distances = distances, _distance(xp, gap, own)
+            forgets = forgets | twins.has_forgotten(xp, gap, shift, starts, self.rounding)
+            lost = twins.is_lost(gap, shift, own, noise, forgets & (met != 0), self.rounding)
+            distances = _distance(xp, gap, own)
             # Two runs that have come within noise stay two runs of the one loop, unless chaos parts them.
-            merged = twins.has_merged(merged | every(lost), every(lost | excused), distances, before, self.rounding)
+            merged = twins.has_merged(every(gap == 0), merged | every(lost), distances, continuous)
             distance = xp.sum(xp.where(merged, xp.zeros_like(distances), distances))
             if at + 1 == len(marks):
                 marks[at], final = xp.where(merged, marks[at], own), own
@@ -116,7 +115,7 @@ class Relaxation:
         strikes = last.strikes + xp.astype(distance > PROGRESS * xp.minimum(last.lowest, initial), xp.float32)
         residual = xp.astype(xp.max(xp.where(merged, abs(gap), xp.zeros_like(gap))), xp.float32)
         lowest = xp.minimum(distance, last.lowest)
-        return Pass(starts, marks, final, outputs, totals, moves, last.iterations + 1, strikes, lowest, residual)
+        return Pass(starts, marks, final, outputs, totals, forgets, met, last.iterations + 1, strikes, lowest, residual)
 
     def run(self) -> Pass:
         shooting = self.shooting

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from .._backend.base import Backend, Job
 
 FIRST_MARK, MARK_GROWTH = 64, 4  # A rerun looks for a merge after 64 steps, 256, 1,024 and so on.
-DENSE_LOOKS, LOOK_SPACING = 3, 8  # A dense cell's units may need more than one look, so each is repeated at once.
+# All of a dense cell's units must pass at one look, which they do about a third of the time at 128 units, and a tenth
+# at 256. So each look is repeated at once, the more often the wider the cell.
+DENSE_LOOKS, SLOTS_PER_LOOK, MAX_LOOKS, LOOK_SPACING = 3, 16, 16, 4
 # A trial's two runs must have come this close, at a pace that would merge them within this share of a chunk.
 TRIAL_GAP, TRIAL_SHARE, MERGED_GAP = 0.3, 1 / 4, 1e-6
 
@@ -54,7 +56,8 @@ class ShootingIteration(Iteration):
         self.origin = self.packed(self.program.pick(self.head, "state"))
         ends = self.chunks.times(self.chunks.size - 1)
         self.starts = self.first_guess(self.chunks.number, [part[..., ends, :] for part in guess])
-        looks = 1 if self.program.slots <= SMALL_SLOTS else DENSE_LOOKS
+        slots = self.program.slots
+        looks = 1 if slots <= SMALL_SLOTS else min(MAX_LOOKS, max(DENSE_LOOKS, slots // SLOTS_PER_LOOK))
         self.segments = _segments(self.chunks.size, looks if backend.eager else 0)
 
     def run_segment(self, starts: Array, segment: tuple[int, int], outputs: Any) -> list[Array]:

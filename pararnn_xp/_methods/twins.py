@@ -14,7 +14,7 @@ from .._plan.program import Draft, Port, Program
 from .links import CHAOS, difference
 
 NOISE_SLACK, ROUNDING_SLACK = 8, 4  # A unit's gap may be this many times its twin's, or this many roundings.
-EXCUSED_GAP = 2.0**-10  # Of a unit's own size.
+LARGE_SHIFT = 256  # In roundings. A shift this large cannot pass for noise later, so it shows whether a unit forgets.
 FADING = 0.9  # Of the remembered noise, in each step.
 
 
@@ -24,34 +24,36 @@ def twin_of(xp: Any, start: Array, index: Array, rounding: float) -> Array:
     return start + start * (nudge * rounding)
 
 
-def next_noise(xp: Any, noise: Array, own: Array, following: Array, twin: Array) -> Array:
-    """A unit's recent distance from its twin, after a step from `own` to `following`."""
+def follow_twin(
+    xp: Any, own: Array, following: Array, twin: Array, noise: Array, met: Array, rounding: float
+) -> tuple[Array, Array, Array]:
+    """After a step from `own` to `following`: the twin, a unit's recent distance from it, and whether they have met.
+
+    Units that only pass their values round, as in a ring, never meet their twins.
+    """
     # What is remembered shrinks with its unit, so that a unit that dies away is still judged by its own size.
     noise = noise * (FADING * xp.where(abs(following) < abs(own), abs(following / own), 1))
-    distance = abs(following - twin)
-    return xp.where(noise > distance, noise, distance)
+    distance, meets = abs(following - twin), following == twin
+    # A twin that stayed equal would show no noise, so it moves one rounding away again.
+    twin = xp.where(meets, following + following * (2 * rounding), twin)
+    return twin, xp.where(noise > distance, noise, distance), xp.where(meets, 1, met)
 
 
-def has_moved(xp: Any, gap: Array, shift: Array) -> Array:
-    """Whether the gap between two runs has changed from the `shift` of their starts. A counter's never does."""
-    return (xp.isfinite(gap) & ~(abs(gap - shift) <= abs(shift) / 2)) | ~xp.isfinite(shift)
+def has_forgotten(xp: Any, gap: Array, shift: Array, start: Array, rounding: float) -> Array:
+    """Whether a unit's start had a large `shift`, and the gap has since changed. A counter's never does."""
+    changed = xp.isfinite(gap) & ~(abs(gap - shift) <= abs(shift) / 2)
+    return (changed & (abs(shift) > LARGE_SHIFT * rounding * abs(start))) | ~xp.isfinite(shift)
 
 
-def is_lost(gap: Array, own: Array, noise: Array, moves: Array, rounding: float, continuous: bool) -> Array:
-    """Whether the gap is lost in the noise."""
-    small = (abs(gap) <= NOISE_SLACK * noise) | (abs(gap) <= ROUNDING_SLACK * rounding * abs(own))
-    return (gap == 0) | (moves & small) if continuous else gap == 0
+def is_lost(gap: Array, shift: Array, own: Array, noise: Array, forgets: Array, rounding: float) -> Array:
+    """Whether the gap is lost in the noise, and the unit's shift cannot have lived on as a small gap in any unit."""
+    small = (gap == 0) | (abs(gap) <= NOISE_SLACK * noise) | (abs(gap) <= ROUNDING_SLACK * rounding * abs(own))
+    return small & (forgets | (shift == 0))
 
 
-def is_excused(gap: Array, own: Array, was_lost: Array, continuous: bool) -> Array:
-    """Among many units one is often near zero, or equal to its twin, by chance. It may stand on the look before."""
-    return was_lost & (abs(gap) <= (EXCUSED_GAP if continuous else 0) * abs(own))
-
-
-def has_merged(lost: Array, excused: Array, distance: Array, distance_before: Array, rounding: float) -> Array:
-    """Given whether all units are lost, and whether all are lost or excused. An excuse needs two very close looks."""
-    close = (distance <= ROUNDING_SLACK * rounding) & (distance_before <= ROUNDING_SLACK * rounding)
-    return (lost | (excused & close)) & (distance <= CHAOS)
+def has_merged(equal: Array, lost: Array, distance: Array, continuous: bool) -> Array:
+    """Given whether all units are equal in the two runs, and whether all their gaps are lost."""
+    return (equal | lost if continuous else equal) & (distance <= CHAOS)
 
 
 def distance_of(xp: Any, gap: Array, state: Array) -> Array:
@@ -73,20 +75,22 @@ def twin_rule(dtype: str, continuous: bool) -> dict[str, Program]:
         return draft.finish()
 
     def compare(
-        xp: Any, own: Array, stored: Array, noise: Array, shift: Array, moves: Array, was_lost: Array
+        xp: Any, own: Array, stored: Array, noise: Array, met: Array, start: Array, shift: Array, forgets: Array
     ) -> list[Array]:
         gap = difference(xp, own, stored)
-        moves = (moves != 0) | has_moved(xp, gap, shift)
-        lost = is_lost(gap, own, noise, moves, rounding, continuous)
-        return [gap, moves, lost, lost | is_excused(gap, own, moves & (was_lost != 0), continuous)]
+        forgets = (forgets != 0) | has_forgotten(xp, gap, shift, start, rounding)
+        return [gap, forgets, is_lost(gap, shift, own, noise, forgets & (met != 0), rounding)]
 
-    def merged(xp: Any, lost: Array, excused: Array, distance: Array, before: Array) -> list[Array]:
-        return [has_merged(lost != 0, excused != 0, distance, before, rounding)]
+    def follow(xp: Any, own: Array, following: Array, twin: Array, noise: Array, met: Array) -> list[Array]:
+        return list(follow_twin(xp, own, following, twin, noise, met, rounding))
+
+    def merged(xp: Any, equal: Array, lost: Array, distance: Array) -> list[Array]:
+        return [has_merged(equal != 0, lost != 0, distance, continuous)]
 
     return {
         "difference": function(lambda xp, a, b: [difference(xp, a, b)]),
         "twin_of": function(lambda xp, start, index: [twin_of(xp, start, index, rounding)]),
-        "next_noise": function(lambda xp, noise, own, following, twin: [next_noise(xp, noise, own, following, twin)]),
+        "follow": function(follow),
         "compare": function(compare),
         "has_merged": function(merged),
         "distance_of": function(lambda xp, gap, state: [distance_of(xp, gap, state)]),

@@ -21,6 +21,14 @@ def example(dtype: str = "float32") -> tuple[np.ndarray, np.ndarray, np.ndarray]
     return np.array([[2], [3], [4]], dtype), np.ones((3, 1), dtype), np.ones(1, dtype)
 
 
+def column(steps: int, usual: float, others: dict[int, float] | None = None) -> np.ndarray:
+    """An input of one feature, which has its `usual` value at all times but these `others`."""
+    values = np.full((steps, 1), usual, "float32")
+    for time, value in (others or {}).items():
+        values[time] = value
+    return values
+
+
 def _pendulum(h: Any, x: Any, p: Any) -> Any:
     xp = px.namespace(h)
     angle, speed = h[..., 0], h[..., 1]
