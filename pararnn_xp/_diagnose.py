@@ -169,7 +169,7 @@ def diagnose(
     """
     asked = as_method(method)
     problem = Problem(step, (h0, xs, params, lengths, resets, guess), backend, reverse, steps)
-    with problem.permissive():
+    with problem.working():
         return _diagnosis(problem, asked)
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ._arrays import Array, broadcast_shapes, cast, device_of, dtype_name, is_array, is_number, library_name, namespace
 from ._backend.base import Backend
-from ._backend.registry import select
+from ._backend.registry import select, working_with
 from ._errors import InputError
 from ._graph.dtypes import widened
 from ._problem import Cell
@@ -161,7 +161,8 @@ def forward_substitution(
     h0: (..., D). Zero by default.
     reverse: run from the last step to the first.
     """
-    return _recur(a, b, h0, reverse, backend, parallel=False)
+    with working_with(b):
+        return _recur(a, b, h0, reverse, backend, parallel=False)
 
 
 def parallel_scan(
@@ -171,4 +172,5 @@ def parallel_scan(
 
     The result is checked. Where products of `a` overflow or amplify rounding, forward substitution finishes it.
     """
-    return _recur(a, b, h0, reverse, backend, parallel=True)
+    with working_with(b):
+        return _recur(a, b, h0, reverse, backend, parallel=True)

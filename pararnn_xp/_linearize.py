@@ -9,6 +9,7 @@ from . import _tree
 from ._arguments import STATE, Arguments
 from ._arrays import Array, device_of, namespace
 from ._backend.base import Job
+from ._backend.registry import working_with
 from ._errors import InputError, LimitError
 from ._linear import BlockDiagonal, Dense
 from ._methods.dispatch import check_jacobians
@@ -44,11 +45,13 @@ class Linearization:
         parts = _tree.match(self._structure, states)
         if parts is None:
             raise InputError("states must be nested as h0 is.")
-        return pack(namespace(*parts), self._program, parts, "interleaved")
+        with working_with(parts[0]):
+            return pack(namespace(*parts), self._program, parts, "interleaved")
 
     def unpack(self, packed: Array) -> Any:
         """The inverse of `pack`."""
-        return _tree.unflatten(self._structure, unpack(namespace(packed), self._program, packed, "interleaved"))
+        with working_with(packed):
+            return _tree.unflatten(self._structure, unpack(namespace(packed), self._program, packed, "interleaved"))
 
     def to_dense(self) -> Array:
         """The Jacobian of all residuals in all states, (..., TD, TD): identities, with `-A_t` under them."""
@@ -63,10 +66,12 @@ class Linearization:
         def eye(count: int, k: int = 0) -> Array:
             return xp.eye(count, k=k, dtype=blocks.dtype, device=device_of(blocks))
 
-        # The axes are time, channel and slot, for the row and then for the column.
-        under = (eye(steps, -1) != 0)[:, None, None, :, None, None] & (eye(channels) != 0)[None, :, None, None, :, None]
-        spread = blocks[..., None, None, :]
-        return eye(size) - xp.reshape(xp.where(under, spread, xp.zeros_like(spread)), (*batch, size, size))
+        with working_with(blocks):
+            # The axes are time, channel and slot, for the row and then for the column.
+            earlier, same = eye(steps, -1) != 0, eye(channels) != 0
+            under = earlier[:, None, None, :, None, None] & same[None, :, None, None, :, None]
+            spread = blocks[..., None, None, :]
+            return eye(size) - xp.reshape(xp.where(under, spread, xp.zeros_like(spread)), (*batch, size, size))
 
 
 def linearize(
@@ -90,7 +95,7 @@ def linearize(
     if obstacle := solver.obstacle(job):
         raise obstacle
     check_jacobians(job, steps, "linearize", "Linearise a shorter stretch at a time.")
-    with problem.permissive():
+    with problem.working():
         operands = [*plan.operands(solver, problem.leaves), *problem.trajectory() * 2]
         blocks, residuals, _ = solver.run(Job(linearizing(program), Sequential(), batch, steps), operands)
     blocks = solver.xp.reshape(blocks, (*batch, steps, program.channels, program.slots, program.slots))

@@ -1,6 +1,7 @@
 """From a step and its arguments to what a backend executes."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from operator import itemgetter
 from typing import Any
 
@@ -85,8 +86,7 @@ class Problem:
         self.arguments = arguments = Arguments(trees, backend, last_group)
         self.backend, self.reverse = arguments.backend, bool(reverse)
         batch, self.steps = arguments.measure(steps)
-        self.permissive = arguments.kind.semantics.permissive
-        with self.permissive():
+        with self.working():
             masks, function = arguments.masks(self.steps, self.reverse), step.step if isinstance(step, Cell) else step
             self.call = Call(function, arguments, batch, self.steps, masks, self.reverse)
             self.captured = captured = self._captured(step)
@@ -96,6 +96,11 @@ class Problem:
                 if self.backend.compiling():
                     arguments.home.semantics.leave_compiler(f"The step gets no kernel: {captured.gradient_control}.")
                 self.captured = Capture(self.call).untraced(NeedsLoop(captured.gradient_control))
+
+    def working(self) -> AbstractContextManager[Any]:
+        """The context for computing on the call's arrays."""
+        owner = self.arguments.kind if self.arguments.converts else self.arguments.home
+        return owner.semantics.working_on(self.backend.device)
 
     def _captured(self, step: Step) -> Traced | Untraced:
         if self.backend.compiling():
@@ -129,8 +134,8 @@ class Problem:
 
     def execute(self, method: Method) -> tuple[Any, Any, Array]:
         """The states, the final state and the status, as the caller's kind of array."""
-        captured, guess = self.captured, self.trajectory()
-        with self.permissive():
+        with self.working():
+            captured, guess = self.captured, self.trajectory()
             if isinstance(captured, Untraced) and self.runs_as_loop(method):
                 fell_back = bool(self.steps) and not isinstance(method, (Auto, Sequential))
                 return self.restored(captured.loop.finish(fell_back), captured.loop.arguments)

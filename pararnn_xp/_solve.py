@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ._arrays import Array, compiled_whole_or_not_at_all, namespace
+from ._backend.registry import working_with
 from ._methods.options import Method, as_method
 from ._problem import Problem
 
@@ -20,7 +21,8 @@ class Solution(NamedTuple):
     def iterations(self) -> Array:
         """Newton's updates, or shooting's passes. The loop takes none."""
         xp = namespace(self.status)
-        return xp.astype(self.status[..., 0], xp.int32)
+        with working_with(self.status):
+            return xp.astype(self.status[..., 0], xp.int32)
 
     @property
     def residual(self) -> Array:
@@ -30,12 +32,16 @@ class Solution(NamedTuple):
     @property
     def converged(self) -> Array:
         """False only for an iterate from `Newton(finish=False)`."""
-        return (self.status != 0)[..., 2]
+        return self._flag(2)
 
     @property
     def fell_back(self) -> Array:
         """Whether the iteration stalled, so that the loop finished the job."""
-        return (self.status != 0)[..., 3]
+        return self._flag(3)
+
+    def _flag(self, at: int) -> Array:
+        with working_with(self.status):
+            return (self.status != 0)[..., at]
 
 
 def solve(

@@ -4,6 +4,7 @@ from ._arrays import COMPILED_WHOLE, Array, Shape, compile_time_constant, dtype_
 from ._backend.addressing import Access, Addressing, Form, address, edge_of
 from ._backend.base import Backend, Capabilities, Job
 from ._backend.cache import cached_binary
+from ._backend.driver import Driver
 from ._backend.implicit import Implicit
 from ._backend.kernels import Buffer, KernelBackend, Launcher, contiguous, result_types
 from ._backend.registry import kernels_for, load_backend
@@ -48,6 +49,7 @@ __all__ = [
     "Buffer",
     "Capabilities",
     "Chunks",
+    "Driver",
     "Form",
     "Graph",
     "Implicit",

@@ -28,7 +28,6 @@ template <class To, class From> To same_bits(From from) {
 inline float __uint_as_float(unsigned x) { return same_bits<float>(x); }
 inline unsigned __float_as_uint(float x) { return same_bits<unsigned>(x); }
 inline double __longlong_as_double(long long x) { return same_bits<double>(x); }
-inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
 inline void prefetch(const char*) {}

@@ -31,8 +31,9 @@ extern "C" bool launch(void** arguments, long long* sizes, unsigned blocks, unsi
 }
 """
 COMMAND = (
-    "g++ -std=c++17 -O0 -U_FORTIFY_SOURCE -w -ffp-contract=off -fno-strict-aliasing -fwrapv -shared -fPIC -pthread "
-    "-pipe -fsanitize=alignment -fsanitize-undefined-trap-on-error"  # A GPU, too, stops at a misaligned address.
+    "g++ -std=c++17 -O0 -U_FORTIFY_SOURCE -w -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread "
+    # A GPU, too, stops at a misaligned address, and its compiler assumes that signed integers never overflow.
+    "-pipe -fsanitize=alignment,signed-integer-overflow -fsanitize-undefined-trap-on-error"
 ).split()
 HASTY = ["--Ofast-compile=max"] * (cupy.cuda.nvrtc.getVersion() >= (12, 9))  # NVRTC's code is never run.
 
@@ -75,6 +76,7 @@ class Device:
     index, multiprocessors, resident_threads = 0, 1, 512
     kernel = staticmethod(cache(Kernel))
     current = staticmethod(nullcontext)
+    multiprocessor_counts = staticmethod(lambda: {Device.multiprocessors})
 
     @staticmethod
     def clear(address, size):
@@ -88,7 +90,7 @@ class CudaOnCpu(CupyBackend):
 
     is_on_gpu, adopt = NumpyBackend.is_on_gpu, NumpyBackend.adopt
 
-    sampler = NumpyBackend.sampler
+    sampler, semantics = NumpyBackend.sampler, NumpyBackend.semantics
 
     def __init__(self, xp, device):
         self.xp, self.device, self.gpu = np, "cpu", Device

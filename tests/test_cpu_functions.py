@@ -49,8 +49,6 @@ def errors(name, *arrays):
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     unit = np.spacing(np.minimum(abs(rounded), np.finfo(dtype).max / 1.5))
-    if name == "sigmoid":  # It is zero where it would be far into the subnormals.
-        unit = np.where(rounded < np.finfo(dtype).tiny, np.finfo(dtype).tiny, unit)
     found = np.where(finite, abs(got - wide) / unit, 0)
     if np.finfo(wide.dtype).eps == np.finfo(dtype).eps:  # With no wider type, mpmath judges those that differ most.
         worst = [at for at in np.argsort(found)[-2000:] if found[at] != 0]

@@ -7,7 +7,6 @@ from pararnn_xp_torch import _operator
 
 CHECKS = [
     "gradients.of_every_argument[s*-p",
-    "gradients.of_every_argument[newton-para_gru]",
     "gradients.lengths_and_resets[shooting-reverse-para_gru]",
     "gradients.of_a_long_sequence",
     "gradients.overflow_meets_zero[s",

@@ -1,8 +1,11 @@
 """What the CUDA kernels do only for cells wider than the conformance suite's, run on the CPU."""
 
+import re
+
 import numpy as np
 import pytest
-from cuda_on_cpu import Device, emulating
+from cuda_on_cpu import CudaOnCpu, Device, emulating
+from cupy.cuda import nvrtc
 from pararnn_xp_conformance import _oracle
 from pararnn_xp_cupy import _device
 
@@ -132,3 +135,48 @@ def test_the_optimiser_takes_a_kernel(sources):
         s.solves(px.cells.para_gru, h0, xs.astype("bfloat16"), params, method="sequential", lengths=np.array([45]))
     for architecture, start in [(75, b"\x7fELF"), (90, b"\x7fELF"), (999, b"//")]:
         assert _device.compile_source(sources[-1], architecture).startswith(start)
+
+
+def _with_a_network(h, x, p):
+    return h + 0.1 * (px.namespace(h).tanh(h @ p[0] + p[1]) @ p[2] + x - h)
+
+
+@pytest.mark.parametrize(("steps", "method"), [(0, "auto"), (600, "sequential"), (600, px.Shooting(chunk=290))])
+def test_many_totals_add_up_in_their_results(steps, method):
+    with emulating("torch") as s:
+        shapes = [(2,), (2, steps, 2), (2, 8), (8,), (8, 2)]
+        h0, xs, *params = (s.uniform(*shape, dtype="float64") for shape in shapes)
+        if steps:
+            return s.solves_with_gradients(_with_a_network, h0, xs, params, method=method)
+        found = s.gradients(
+            lambda *p: [px.solve(_with_a_network, *s.arrays((h0, xs)), p).final], params, [xs.sum(1) + 1]
+        )
+        assert not any(each.any() for each in found)
+
+
+def test_the_gradient_of_a_small_cell_with_a_large_network_has_a_small_stack(sources):
+    """The driver reserves a kernel's stack for every thread that the device could hold."""
+    with emulating("torch") as s:
+        h0, xs, params = s.uniform(2), s.normal(300, 2), [s.uniform(2, 64), s.uniform(64), s.uniform(64, 2)]
+        s.gradients(lambda *p: [px.solve(_with_a_network, *s.arrays((h0, xs)), p).states], params, [xs])
+    (source,) = {each for each in sources if " TOTALS = 320" in each}
+    program = nvrtc.createProgram(source, "cell.cu", [], [])
+    nvrtc.compileProgram(program, [*_device.OPTIONS, "--gpu-architecture=sm_90", "--ptxas-options=-v"])
+    assert int(re.search(r"(\d+) bytes stack frame", nvrtc.getProgramLog(program))[1]) < 2500
+
+
+@pytest.mark.parametrize("lanes", [1, 11, 100])
+def test_scratch_memory_is_enough_for_any_card(monkeypatch, lanes):
+    """JAX sizes it on one card, and may run the job on a larger one."""
+    sizes, empty = [], CudaOnCpu.empty
+    monkeypatch.setattr(CudaOnCpu, "empty", lambda *args: sizes.append(args[1]) or empty(*args))
+
+    def scratch(own, others):
+        monkeypatch.setattr(Device, "multiprocessors", own)
+        monkeypatch.setattr(Device, "multiprocessor_counts", lambda: others)
+        with emulating() as s:
+            step = lambda h, x: h / (1 + own + 9 * len(others)) + x  # noqa: E731  Each is planned afresh.
+            px.solve(step, s.uniform(lanes), s.normal(2**12, lanes), method=px.Shooting(chunk=1))
+        return sizes[-1]
+
+    assert scratch(1, {1, 4}) == max(scratch(1, {1}), scratch(4, {4}))

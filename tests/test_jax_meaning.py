@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pararnn_xp as px
+from pararnn_xp.rbm import RBM
 
 XS = np.linspace(-1, 1, 24).reshape(12, 2)
 
@@ -96,13 +97,14 @@ def test_jax_may_be_set_to_refuse_implicit_promotion(method):
             np.testing.assert_allclose(jax.grad(loss)(p, step), want, rtol=1e-6)
 
 
-def test_so_it_may_for_the_linear_solvers():
+def test_so_it_may_for_the_linear_solvers_and_the_rbm():
     def results():
         a, b = jnp.full(2, 0.5), jnp.ones((3, 20, 2))
         gradient = jax.grad(lambda a: px.parallel_scan(a, b, jnp.ones(2)).sum())(a)
         dense = px.forward_substitution(px.Dense(jnp.eye(2)), b)
         linear = px.linearize(lambda h, x, p: px.sigmoid(p * h + x), b[:, 0], b, b[:, 0], b)
-        return gradient, dense, linear.residuals
+        model = RBM(2, n_iter=1, random_state=0).fit(jnp.eye(4))
+        return gradient, dense, linear.residuals, model.transform(jnp.eye(4)), model.score_samples(jnp.eye(4))
 
     want = results()
     jax.clear_caches()

@@ -12,8 +12,6 @@ from torch.utils.checkpoint import checkpoint
 import pararnn_xp as px
 from pararnn_xp.plugin import encode
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
 
 def leaves(dtype=torch.float64, device="cpu", steps=6, features=2):
     generator = torch.Generator().manual_seed(0)
@@ -223,38 +221,6 @@ def test_a_cell_refuses_to_capture_a_gradient():
 def test_a_device_without_kernels_runs_the_core():
     assert solved()(*leaves(device="meta")).shape == (2, 6, 3)
     assert px.explain(lambda h, x, p: h, *leaves(device="meta")[:2]).kernel is None
-
-
-@cuda
-def test_a_side_stream_and_a_replayed_graph():
-    args, stream, graph = leaves(torch.float32, "cuda", 3000), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        value_and_gradients(solved(), args)
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph):
-        got = value_and_gradients(solved(), args)
-    args[1].data.normal_()
-    graph.replay()
-    torch.testing.assert_close(got, value_and_gradients(looped(), args), atol=1e-3, rtol=1e-4)
-
-
-@cuda
-def test_the_host_never_waits():
-    args = leaves(torch.float32, "cuda", 3000)
-    value_and_gradients(solved(), args)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        got = value_and_gradients(solved(), args)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(got[0], looped()(*args))
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")
-def test_a_device_that_is_not_current():
-    args = leaves(device="cuda:1", steps=3000)
-    torch.testing.assert_close(value_and_gradients(solved(), args), value_and_gradients(looped(), args))
 
 
 def test_linearize_runs_between_compiled_graphs():

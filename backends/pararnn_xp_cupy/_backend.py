@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from math import prod
 from types import ModuleType, SimpleNamespace
@@ -31,7 +31,7 @@ from pararnn_xp.plugin import (
 
 from . import _device
 from ._dense_block import blocks_each, ceil, dense_threads
-from ._grid import Grid, shooting_kernels, window_chunk
+from ._grid import MAX_SHOOTING_SLOTS, Grid, shooting_kernels, window_chunk
 from ._launch import compile_ahead, shooting_launcher, sweep_launcher
 
 FULL_LANES = 256  # For each multiprocessor. With that many, the loop is bound by memory, not by latency.
@@ -45,6 +45,11 @@ def _borrowed(stream: int) -> Any:
 
 
 class CupySemantics(Semantics):
+    @staticmethod
+    def working_on(device: Any) -> AbstractContextManager[Any]:
+        """CuPy computes on the current device, wherever its operands are."""
+        return _device.device(device).current()
+
     @staticmethod
     def fingerprint(array: Array) -> Any:
         """This waits for the device, which a stream that is being captured does not allow."""
@@ -105,10 +110,6 @@ class CupyBackend(KernelBackend):
     def on_host(self, array: Array) -> bool:
         return False
 
-    def execute(self, *args: Any) -> list[Array]:
-        with self.gpu.current():  # CuPy computes on the current device, wherever its operands are.
-            return super().execute(*args)
-
     def pointer(self, array: Array) -> int:
         return array.data.ptr
 
@@ -135,7 +136,17 @@ class CupyBackend(KernelBackend):
         return Grid.of(job, self.gpu.multiprocessors) if on_device else None
 
     def scratch_bytes(self, job: Job) -> int:
-        return grid.scratch_bytes(job.program) if (grid := self._grid(job)) else 0
+        """JAX asks before it knows which card will run the job, so this is enough for any of them."""
+        if not self._grid(job):
+            return 0
+        return max(Grid.of(job, count).scratch_bytes(job.program) for count in self.gpu.multiprocessor_counts())
+
+    def allocates_in_fill(self, job: Job) -> bool:
+        def is_driven() -> bool:
+            resolved = self.resolve(job)
+            return not (job.program.state and (isinstance(resolved.method, Sequential) or self._grid(resolved)))
+
+        return self.remembered(job.program, ("driven", job[1:]), is_driven)
 
     def iteration_programs(self, program: Program, method: Method) -> list[Program]:
         if isinstance(method, Shooting) and shooting_kernels(program):
@@ -154,19 +165,23 @@ class CupyBackend(KernelBackend):
         if shooting_kernels(program) and program.channels < FULL_LANES * self.gpu.multiprocessors:
             compile_ahead(self.gpu, program, forms, ["sweep", *shooting_kernels(program)])
 
+    def _can_drive(self, job: Job) -> bool:
+        """Whether shooting could pay where the host has to drive its passes."""
+        cheap = stage(job.program) or job.program.slots <= MAX_SHOOTING_SLOTS
+        return bool(cheap) and job.steps >= MIN_DRIVEN_STEPS and self.has_kernels(job._replace(method=Shooting()))
+
     def choose(self, job: Job) -> Method:
         lanes, on_device = prod(job.batch) * job.program.channels, shooting_kernels(job.program)
         if not has_kernel(job.program):
             return super().choose(job)
+        if not on_device and not self._can_drive(job):
+            return Sequential()
         if stage(job.program):
             chunks = ceil(job.steps, self.chunk(job))
-            pays = chunks >= 8 and (
-                on_device or (job.steps >= MIN_DRIVEN_STEPS and self.has_kernels(job._replace(method=Shooting())))
-            )
             patience = 1 if chunks < 32 else 2 if chunks < 256 else 4
-            return Shooting(patience=patience, trial=patience == 1 and not on_device) if pays else Sequential()
+            return Shooting(patience=patience, trial=patience == 1 and not on_device) if chunks >= 8 else Sequential()
         speedup = min(job.steps / CHUNK, FULL_LANES * self.gpu.multiprocessors / lanes)  # Of one pass, over the loop.
-        if speedup < 2 or not on_device:
+        if speedup < 2:
             return Sequential()
         return Shooting(patience=1 if speedup < 16 else 3 if speedup < 64 else 6)
 

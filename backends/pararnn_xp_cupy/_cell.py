@@ -12,6 +12,9 @@ MAX_AHEAD = 16
 AHEAD_BYTES = 192  # Of registers, for the inputs that are loaded ahead.
 AHEAD_OPERATIONS = 1600  # In the unrolled loop, which should stay in the instruction cache.
 MAX_KEPT = 128  # Values that follow from the parameters alone. More would spill, and be slow to compile.
+# The most totals that a thread keeps in float64. The driver reserves its stack for every thread that the device could
+# hold, so each kilobyte costs 280 MB on an H100.
+MAX_WIDE_TOTALS = 32
 LIGHT_NUMBERS = 20  # The most that a light cell's thread keeps from step to step, besides its inputs.
 
 
@@ -60,6 +63,9 @@ class Cell:
         index, array, column = store
         return f"{self.arrays.value(self.type(index), array, column)} = {value};"
 
+    def add_term(self, at: int, store: tuple[int, int, int]) -> str:
+        return self.write(store, f"terms.t{at} + (adds ? {self.arrays.value(self.type(store[0]), *store[1:])} : 0)")
+
     def guess(self, index: int, slot: str, array: int, column: int) -> str:
         value = self.arrays.value(self.type(index), array, column)
         return f"if (isfinite({value})) {slot} = {value};"
@@ -85,6 +91,8 @@ class Cell:
         A light cell gives up registers for threads, so that the loop takes a wide batch in one wave. In half precision,
         where a load takes a whole register for two bytes, shooting needs them too, to keep enough bytes in flight.
         """
+        if len(self.stores["total"]) > MAX_WIDE_TOTALS:
+            return 1  # Left to itself, the assembler would keep few registers, and put the rest on the stack.
         numbers = len(self.kept) + 2 * len(self.stores["total"]) + 3 * len(self.stores["jacobian"])
         if self.ahead < MAX_AHEAD or numbers > LIGHT_NUMBERS:
             return 0
@@ -96,6 +104,7 @@ class Cell:
         real = next(iter(self.counts), "float32")
         return f"""
 constexpr int AHEAD = {self.ahead}, TOTALS = {len(totals)}, BLOCKS_EACH = {self.blocks_each()};
+constexpr bool MANY_TOTALS = {int(len(totals) > MAX_WIDE_TOTALS)};
 struct State {{
   {block((f"{c_type(dtype)} of_{dtype}[{count}];" for dtype, count in self.counts.items()), 2)}
   {f"INLINE {c_type(real)}* slots() {{ return of_{real}; }}" if self.counts else ""}
@@ -166,6 +175,10 @@ struct Cell {{
   }}
   INLINE void store_totals(const Totals& totals) const {{
     {block(self.write(store, f"totals.values[{at}]") for at, store in enumerate(stores["total"]))}
+  }}
+  INLINE void store_terms(Terms& terms, bool adds) const {{
+    {block(self.add_term(at, store) for at, store in enumerate(stores["total"]))}
+    terms = {{}};
   }}
 }};
 """

@@ -46,6 +46,7 @@ class Kernel:
     def resident_blocks(self, threads: int) -> int:
         """How many blocks the device runs at once."""
         with self._device.current():
+            cupy.cuda.runtime.setDevice(self._device.index)  # A new thread has no context, and the driver makes none.
             each = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(self._function.ptr, threads, 0)
         return each * self._device.multiprocessors
 
@@ -61,6 +62,11 @@ class Device:
         self.architecture = 10 * properties["major"] + properties["minor"]
         self.multiprocessors: int = properties["multiProcessorCount"]
         self.kernel = cache(lambda source, name: Kernel(self, source, name))
+
+    @staticmethod
+    def multiprocessor_counts() -> set[int]:
+        """Of all the devices. Asking makes a context on none."""
+        return {device(index).multiprocessors for index in range(cupy.cuda.runtime.getDeviceCount())}
 
     def current(self) -> AbstractContextManager[Any]:
         return nullcontext() if cupy.cuda.runtime.getDevice() == self.index else cupy.cuda.Device(self.index)

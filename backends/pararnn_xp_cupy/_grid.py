@@ -19,7 +19,7 @@ from pararnn_xp.plugin import (
 )
 
 from ._arrays import WARP
-from ._cell import steps_ahead
+from ._cell import MAX_WIDE_TOTALS, steps_ahead
 from ._dense_block import ceil, dense_threads
 
 MAX_SHOOTING_SLOTS = 4  # Beyond this a link no longer fits in registers, and the core drives the sweeps.
@@ -39,7 +39,9 @@ def shooting_kernels(program: Program) -> tuple[str, ...]:
         inputs = sum(port.width * 8 for port in program.operands if port.role == "input")
         shared = (2 * staged.scratch + UNIT_NUMBERS * program.slots) * ITEMSIZE[staged.dtype] + inputs
         return ("relaxation",) if program.slots > SMALL_SLOTS and shared <= SHARED_BYTES else ()
-    if program.slots > MAX_SHOOTING_SLOTS or not can_unroll(with_jacobian(program, False)):
+    if program.slots > MAX_SHOOTING_SLOTS or _totals(program) > MAX_WIDE_TOTALS:
+        return ()
+    if not can_unroll(with_jacobian(program, False)):
         return ()
     if program.slots <= MAX_WINDOW_SLOTS and is_affine(program) and steps_ahead(program, True) >= MIN_WINDOW_CHUNK:
         return "shooting", "windows"
@@ -67,7 +69,7 @@ def _totals(program: Program) -> int:
 def marks(program: Program) -> int:
     """How often a rerun may look for a merge. A small cell keeps its totals for each mark in local memory, which
     the driver reserves for every thread that the device could hold."""
-    return 16 if stage(program) else max(1, min(16, 256 // max(_totals(program), 1)))
+    return 16 if stage(program) else max(1, min(16, 128 // max(_totals(program), 1)))
 
 
 class Grid(NamedTuple):

@@ -35,7 +35,17 @@ _EXPRESSIONS = {
     "subtract_from_product": "fma({0}, {1}, -{2})",
     "subtract_product": "fma(-{0}, {1}, {2})",
 }
-_FOR_INTEGERS = {"abs": "{0} < 0 ? -{0} : {0}", "quotient": "{1} ? {0} / {1} : 0", "fmod": "{1} ? {0} % {1} : 0"}
+# Signed overflow is undefined in C++, so integers that may wrap are computed in an unsigned type, `U`.
+_FOR_INTEGERS = {
+    "add": "{U}({0}) + {U}({1})",
+    "subtract": "{U}({0}) - {U}({1})",
+    "multiply": "{U}({0}) * {U}({1})",
+    "negative": "-{U}({0})",
+    "abs": "{0} < 0 ? -{U}({0}) : {U}({0})",
+    "shift_left": "{U}({0}) << {1}",
+    "quotient": "{1} < 0 && {1} == -1 ? -{U}({0}) : {1} ? {0} / {1} : 0",
+    "fmod": "{1} > 0 || ({1} && {1} != -1) ? {0} % {1} : 0",
+}
 
 
 def block(lines: Iterable[str], indent: int = 4) -> str:
@@ -62,14 +72,16 @@ def _statement(node: Node, name: str, args: list[str], types: list[str]) -> str:
         expression = f"!{args[0]}"
     else:
         template = (types[0] not in FLOATS and _FOR_INTEGERS.get(node.op)) or _EXPRESSIONS.get(node.op)
-        expression = template.format(*args) if template else f"{node.op}({', '.join(args)})"
+        unsigned = f"static_cast<{c_type('uint64' if '64' in node.dtype else 'uint32')}>"
+        expression = template.format(*args, U=unsigned) if template else f"{node.op}({', '.join(args)})"
     return f"const auto {name} = static_cast<{c_type(node.dtype)}>({expression});"
 
 
 def _sigmoid(xp: Any, x: Tracer) -> Tracer:
-    if x.type == "float64":
-        return 1 / (1 + xp.exp(-x))
-    return x.tape.elementwise("fast_reciprocal", 1 + x.tape.elementwise("fast_exp2", x * -math.log2(math.e)))
+    """The exponential never overflows, so the lower tail is accurate, and a fast reciprocal is safe."""
+    decay = xp.exp(-abs(x))
+    upper = 1 / (1 + decay) if x.type == "float64" else x.tape.elementwise("fast_reciprocal", 1 + decay)
+    return xp.where(x < 0, decay * upper, upper)
 
 
 TARGET = Target({"sigmoid": _sigmoid}, _statement)

@@ -28,13 +28,21 @@ INLINE void walk(const Cell& cell, Index first, Index stop, Step step, Check che
   if (spare > 0) check(t, spare);
 }
 
+constexpr int STRETCH = 256;  // Steps whose terms are summed apart, so that rounding errors do not pile up.
+
 INLINE void run_loop(const Cell& cell, Index steps) {
   State state = cell.first();
   Terms group = {};
-  Totals totals = {};
-  walk(
-      cell, 0, steps, [&](Index t, const Inputs& inputs) { cell.step(state, inputs, t, group); },
-      [&](Index, int) { return totals.absorb(group), true; });
+  const auto step = [&](Index t, const Inputs& inputs) { cell.step(state, inputs, t, group); };
+  if constexpr (MANY_TOTALS) {  // They would not fit on a small stack in float64, so they add up in the results.
+    for (Index first = 0; first == 0 || first < steps; first += STRETCH) {
+      walk(cell, first, first + STRETCH < steps ? first + STRETCH : steps, step, [](Index, int) { return true; });
+      cell.store_terms(group, first > 0);
+    }
+  } else {
+    Totals totals = {};
+    walk(cell, 0, steps, step, [&](Index, int) { return totals.absorb(group), true; });
+    cell.store_totals(totals);
+  }
   cell.store_state(state);
-  cell.store_totals(totals);
 }

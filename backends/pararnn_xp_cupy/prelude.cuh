@@ -5,12 +5,6 @@ using Index = long long;
 constexpr int WARP = 32;
 
 #ifdef __CUDACC__  // Elsewhere, whoever compiles this supplies these.
-INLINE float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 INLINE float fast_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -12,10 +12,10 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from pararnn_xp.plugin import Array, Job, Method, Shape, jvp, result_types, stored_states, vjp, vmap, with_results
 
 from ._batch import across_explicit_axes, can_split, is_explicit, needs_devices, split_by_compiler, whole_sequences
-from ._callback import kernel_call, later_calls
+from ._callback import kernel_call, later_calls, planner
 from ._core import Core
 from ._semantics import permissive
-from ._shard import Axis, Shard, Varying, as_arrays, typed_like, varying, varying_axes
+from ._shard import ArrayDriver, Axis, Shard, Varying, as_arrays, typed_like, varying, varying_axes
 
 solve_p = Primitive("pararnn_xp_solve")
 solve_p.multiple_results = True
@@ -87,9 +87,12 @@ class Binding(Core):
 
 def _compute(job: Job, arrays: Sequence[Array], platform: str | None, call_for: Any = None) -> list[Array]:
     call = platform and (call_for(job) if call_for else kernel_call(job, platform))
+    operands = len(job.program.operands)
+    # While XLA is splitting a batch, which is when there is a `call_for`, a driver's callbacks cannot be added.
+    if call and not call_for and (kernels := planner(platform)) and kernels.allocates_in_fill(job):
+        return ArrayDriver(platform).run(kernels.resolve(job), arrays[:operands], arrays[operands:])
     if call:
         return call(*arrays)
-    operands = len(job.program.operands)
     return Varying(platform=platform or "other").run(job, arrays[:operands], arrays[operands:])
 
 

@@ -1,7 +1,7 @@
 """What a step means in JAX: its kinks, its settings, and the ways in which it can change a gradient."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -41,7 +41,10 @@ def _control_in(jaxpr: Any) -> str | None:
 
 class JaxSemantics(Semantics):
     writes_in_place = False
-    permissive = staticmethod(permissive)
+
+    @staticmethod
+    def working_on(device: Any) -> AbstractContextManager[Any]:
+        return permissive()
 
     @staticmethod
     def kinks() -> Kinks:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from pararnn_xp.distributed import Rank
-from pararnn_xp.plugin import Array, Job, Program, Shape, Span
+from pararnn_xp.plugin import Array, Driver, Job, Program, Shape, Span
 
 from ._callback import planner, sweep_call
 from ._core import Core
@@ -69,12 +69,23 @@ class Varying(Core):
         return super().cond(condition, lambda: _loosened(then()), lambda: _loosened(otherwise()))
 
 
-class Shard(Rank, Varying):
+class ArrayDriver(Driver, Varying):
+    def __init__(self, platform: str | None) -> None:
+        super().__init__(platform=platform or "other")
+        self.kernels = planner(platform)
+
+    def launch(
+        self, program: Program, span: Span, operands: Sequence[Array], results: Sequence[Array | tuple[Shape, str]]
+    ) -> list[Array]:
+        return sweep_call(program, span, as_arrays(program, operands), results, self.platform)
+
+
+class Shard(Rank, ArrayDriver):
     """`compute(job, arrays)` solves a job on this device alone."""
 
     def __init__(self, axis: Axis, platform: str | None = None, compute: Any = None) -> None:
-        super().__init__(platform=platform or "other")
-        self.axis, self.compute, self.kernels = axis, compute, planner(platform)
+        super().__init__(platform)
+        self.axis, self.compute = axis, compute
         self.index, self.size = lax.axis_index(axis), lax.axis_size(axis)
 
     def solve(self, job: Job, arrays: Sequence[Array]) -> list[Array]:
@@ -89,8 +100,3 @@ class Shard(Rank, Varying):
 
     def alone(self, job: Job, operands: Sequence[Array]) -> list[Array]:
         return self.compute(job, operands)[:-1]
-
-    def launch(
-        self, program: Program, span: Span, operands: Sequence[Array], results: Sequence[Array | tuple[Shape, str]]
-    ) -> list[Array]:
-        return sweep_call(program, span, as_arrays(program, operands), results, self.platform)

@@ -126,9 +126,10 @@ def tanh(xp: Any, x: Tracer) -> Tracer:
 
 
 def sigmoid(xp: Any, x: Tracer) -> Tracer:
-    # At the upper end 2^k is infinite, so that a gate can close exactly.
-    p, k = _reduced(_clamped(-x, -40, (_FORMATS[x.type].bias + 1) * math.log(2)))
-    return 1 / _fma(1 + p, _two_to(k, x.type), 1)
+    """Both sides of the fraction are scaled down, so that the exponential overflows only once the result is zero."""
+    shift = _FORMATS[x.type].mantissa + 2
+    p, k = _reduced(_clamped(-x, -40, _reach(x.type)))
+    return 2.0**-shift / _fma(1 + p, _two_to(k - shift, x.type), 2.0**-shift)
 
 
 def _split(xp: Any, x: Tracer) -> tuple[Tracer, Tracer]:

@@ -1,7 +1,7 @@
 """`pararnn_xp::solve`: one job as a torch operator. It has no autograd of its own; `_autograd` adds that."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -10,9 +10,13 @@ import torch
 from pararnn_xp.plugin import (
     Backend,
     Buffer,
+    Driver,
     Form,
     Job,
     KernelBackend,
+    Program,
+    Shape,
+    Span,
     decode,
     dtype_name,
     encode,
@@ -74,6 +78,23 @@ def _buffer(value: Any) -> Any:
     return Buffer(value.data_ptr(), _form(value.dtype, value.shape, value.stride()))
 
 
+class TensorDriver(Driver, Core):
+    def __init__(self, device: torch.device, kernels: KernelBackend | None = None) -> None:
+        super().__init__(xp, device)
+        self.kernels = kernels
+
+    def launch(
+        self, program: Program, span: Span, operands: Sequence[Any], results: Sequence[torch.Tensor | tuple[Shape, str]]
+    ) -> list[torch.Tensor]:
+        assert self.kernels
+        filled = [
+            torch.empty(each[0], dtype=getattr(torch, each[1]), device=self.device) if isinstance(each, tuple) else each
+            for each in results
+        ]
+        self.kernels.launch(program, span, [_buffer(value) for value in (*operands, *filled)])
+        return filled
+
+
 def _empty(types: Sequence[tuple[Any, str]], like: torch.Tensor) -> list[torch.Tensor]:
     return [like.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in types]
 
@@ -87,15 +108,20 @@ def _solve(
     for at, number in zip(places, numbers, strict=True):
         values.insert(at, number)
     operands = len(job.program.operands)
-    if borrowed := kernels_on(device):
-        with borrowed as kernels:
-            if kernels.has_kernels(job):
-                results, buffers = (_empty(kernels.filled_types(job), arrays[0]), [_buffer(value) for value in values])
-                kernels.fill(job, buffers[:operands], buffers[operands:], [result.data_ptr() for result in results])
-                return results[: len(job.program.results) + 1]
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        results = Core(xp, device).run(job, values[:operands], values[operands:])
-    return [result.clone(memory_format=torch.contiguous_format) for result in results]  # As the fake says they are.
+    with kernels_on(device) or nullcontext() as kernels:
+        if kernels is None or not kernels.has_kernels(job):
+            solver = Core(xp, device)
+        elif kernels.allocates_in_fill(job):
+            solver, job = TensorDriver(device, kernels), kernels.resolve(job)
+        else:
+            results, buffers = _empty(kernels.filled_types(job), arrays[0]), [_buffer(value) for value in values]
+            kernels.fill(job, buffers[:operands], buffers[operands:], [result.data_ptr() for result in results])
+            return results[: len(job.program.results) + 1]
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            results = solver.run(job, values[:operands], values[operands:])
+    # As the fake says they are: contiguous, and with memory of their own, which a kernel's outputs have already.
+    fresh = [port.role == "output" and isinstance(solver, Driver) for port in job.program.results] + [False]
+    return [x if own else x.clone(memory_format=torch.contiguous_format) for x, own in zip(results, fresh, strict=True)]
 
 
 @torch.library.register_fake("pararnn_xp::solve", lib=_library)

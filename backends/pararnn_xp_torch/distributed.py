@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 import pararnn_xp as px
 from pararnn_xp.distributed import Rank, Stretch
-from pararnn_xp.plugin import Job, KernelBackend, Method, Program, Shape, Span, stored_states, vjp
+from pararnn_xp.plugin import Job, Method, stored_states, vjp
 
 from ._backend import is_transforming
-from ._operator import Core, _buffer, call, kernels_on, xp
+from ._operator import TensorDriver, call, kernels_on
 
 __all__ = ["solve"]
 
@@ -94,9 +94,9 @@ def _agree(reports: Sequence[Any]) -> list[int]:
     return [steps for steps, _ in reports]
 
 
-class _Process(Rank, Core):
+class _Process(Rank, TensorDriver):
     def __init__(self, device: torch.device, group: Any, counts: Sequence[int], own: int = 0) -> None:
-        super().__init__(xp, device)
+        super().__init__(device)
         self.group, self.world = group, len(counts)
         self.holders = [rank for rank, steps in enumerate(counts) if steps]
         self.index, self.size = self.holders.index(own) if counts[own] else -1, len(self.holders)
@@ -122,17 +122,6 @@ class _Process(Rank, Core):
 
     def alone(self, job: Job, operands: Sequence[Any]) -> list[torch.Tensor]:
         return call(job, operands)[:-1]
-
-    def launch(
-        self, program: Program, span: Span, operands: Sequence[Any], results: Sequence[torch.Tensor | tuple[Shape, str]]
-    ) -> list[torch.Tensor]:
-        assert isinstance(self.kernels, KernelBackend)
-        filled = [
-            torch.empty(each[0], dtype=getattr(torch, each[1]), device=self.device) if isinstance(each, tuple) else each
-            for each in results
-        ]
-        self.kernels.launch(program, span, [_buffer(value) for value in (*operands, *filled)])
-        return filled
 
 
 class _Solve(torch.autograd.Function):

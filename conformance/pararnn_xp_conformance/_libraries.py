@@ -1,7 +1,7 @@
 """Each array library as the checks need it: conversions, and its transforms."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -67,8 +67,11 @@ class Torch(Library):
 
 
 class Jax(Library):
-    def context(self) -> AbstractContextManager[Any]:
-        return self.module.enable_x64(True)
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        """On a GPU, a step's own products would otherwise be in TF32, as they are in the user's loop."""
+        with self.module.enable_x64(True), self.module.default_matmul_precision("highest"):
+            yield
 
     def array(self, array: np.ndarray) -> Any:
         return self.module.device_put(array.copy(), self.module.devices(self.device or "cpu")[0])

@@ -1,11 +1,11 @@
 """What the backends that generate kernels share. One supplies a sweep over raw memory, and gets the rest."""
 
 import struct
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from math import isqrt, prod
+from math import prod
 from typing import Any, NamedTuple
 
 from .._arrays import Array, Shape, dtype_name, dtype_named
@@ -13,13 +13,12 @@ from .._graph.dtypes import ITEMSIZE
 from .._methods.options import Auto, Method, Sequential, Shooting
 from .._methods.programs import iteration_programs
 from .._methods.relaxation import twinned
-from .._methods.scan import chunked_scan
-from .._methods.spans import Chunks, Span
+from .._methods.spans import Span
 from .._plan.program import SMALL_SLOTS, Port, Program
 from .._plan.stages import has_kernel
-from .._plan.unroll import can_unroll
 from .addressing import Form
-from .base import Backend, Job
+from .base import Job
+from .chunking import Chunking
 
 MAX_LAUNCHERS = 256  # For each program. They are cheap to make again, and lengths may be endless.
 Launcher = Callable[[bytes], None]
@@ -62,7 +61,7 @@ def result_types(job: Job) -> list[tuple[Shape, str]]:
     return [*((result_shape(job.program, span, port), port.dtype) for port in job.program.results), ((4,), "float32")]
 
 
-class KernelBackend(Backend, ABC):
+class KernelBackend(Chunking):
     """Runs every program that unrolls, or falls into stages, as a kernel, and leaves the rest to the core."""
 
     @classmethod
@@ -89,10 +88,6 @@ class KernelBackend(Backend, ABC):
         `forms` are those of the operands, the guess and the results. The launcher also takes the addresses
         of the status and of any scratch memory.
         """
-
-    @abstractmethod
-    def lanes_wanted(self) -> int:
-        """How many lanes keep the device busy."""
 
     @classmethod
     def as_pairs(cls, xp: Any, array: Array) -> Array:
@@ -152,6 +147,13 @@ class KernelBackend(Backend, ABC):
     def scratch_bytes(self, job: Job) -> int:
         """How much scratch memory a job's solver needs."""
         return 0
+
+    def allocates_in_fill(self, job: Job) -> bool:
+        """Whether `fill` would take memory from a pool of its own, for which the framework's may have left no room.
+
+        The framework then runs the job through a `Driver`.
+        """
+        return False
 
     def filled_types(self, job: Job) -> list[tuple[Shape, str]]:
         """The shapes and types of what `fill` fills: `result_types`, and then any scratch memory."""
@@ -236,35 +238,3 @@ class KernelBackend(Backend, ABC):
         results = self.allocate(program, span, outputs)
         self.launch(program, span, [*operands, *results])
         return results
-
-    def _chunks(self, program: Program, batch: Shape, length: int, most: int) -> Chunks:
-        count = min(most, self.lanes_wanted() // (prod(batch) * program.channels))
-        return Chunks(batch, length, length // max(count, 1), program.reverse)
-
-    def map(
-        self,
-        program: Program,
-        batch: Shape,
-        length: int,
-        operands: Sequence[Array],
-        outputs: Sequence[Array] | None = None,
-    ) -> list[Array]:
-        if not can_unroll(program):
-            return super().map(program, batch, length, operands)
-        if not length * prod(batch):
-            return self.sweep(program, Span.whole(batch, length), operands, outputs)
-        chunks = self._chunks(program, batch, length, length)
-        head = self.sweep(program, chunks.head, operands, outputs) if chunks.head.steps else None
-        results = self.sweep(program, chunks.span(0, chunks.size), operands, head or outputs)
-        for at, port in enumerate(program.results):
-            if port.role == "total":
-                results[at] = self.xp.sum(results[at], axis=-2) + (head[at] if head else 0)
-        return results
-
-    def scan(self, program: Program, batch: Shape, length: int, operands: Sequence[Array]) -> list[Array]:
-        if not can_unroll(program):
-            return super().scan(program, batch, length, operands)
-        chunks = self._chunks(program, batch, length, isqrt(length))
-        if length < 256 or chunks.number < 4:
-            return self.sweep(program, Span.whole(batch, length), operands)
-        return chunked_scan(self, program, chunks, operands)

@@ -4,12 +4,12 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
-from .._arrays import compile_time_constant
+from .._arrays import compile_time_constant, device_of, is_array, library_name, namespace
 from .._errors import BackendError
 from .base import Backend, Capabilities
 from .semantics import Semantics
@@ -123,6 +123,13 @@ def _choose(library: str, name: str | None) -> tuple[str, str]:
 def semantics_of(library: str) -> type[Semantics]:
     backend = _load(library)
     return Semantics if isinstance(backend, str) else backend.semantics
+
+
+def working_with(array: Any) -> AbstractContextManager[Any]:
+    """The context for computing on this array. Anything else needs none."""
+    if not is_array(array):
+        return nullcontext()
+    return select(library_name(namespace(array)), None)[2].semantics.working_on(device_of(array))
 
 
 def select(library: str, name: str | None) -> tuple[str, type[Backend], type[Backend]]:

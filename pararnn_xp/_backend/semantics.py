@@ -42,8 +42,8 @@ class Semantics:
         return _PLAIN
 
     @staticmethod
-    def permissive() -> AbstractContextManager[Any]:
-        """A context in which the library broadcasts and promotes as the standard does, whatever the caller has set."""
+    def working_on(device: Any) -> AbstractContextManager[Any]:
+        """A context in which the library computes on this device, and broadcasts and promotes as the standard does."""
         return nullcontext()
 
     # ---- Effects

@@ -1,32 +1,28 @@
 """One rank's part in a job whose time is shared out."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from math import isqrt, prod
+from math import prod
 from typing import Any
 
 from .._arrays import Array, Shape, cast, dtype_name, dtype_named
-from .._backend.base import Backend, Job
-from .._backend.kernels import KernelBackend, result_shape, result_types
+from .._backend.base import Job
+from .._backend.driver import Driver
+from .._backend.kernels import result_types
 from .._errors import InputError, LimitError
 from .._graph.dtypes import ITEMSIZE
 from .._methods.dispatch import MAX_JACOBIAN_BYTES
 from .._methods.iterate import iterate
 from .._methods.options import Auto, Sequential, Shooting
-from .._methods.scan import chunked_scan
-from .._methods.spans import Chunks, Span
 from .._methods.status import loop_status
 from .._plan.channels import MAX_SLOTS
-from .._plan.program import Program
-from .._plan.unroll import can_unroll
 from ._iterations import ITERATIONS
 
 MAX_AUTO_SLOTS = 4  # A link costs the cube of a channel's size. Past this, taking turns is faster.
-SHORT_SCAN = 256  # Fewer links than this are scanned by one sweep.
 
 
-class Rank(Backend, ABC):
+class Rank(Driver):
     """A backend whose jobs are this rank's stretch of a longer one. All ranks must make the same calls.
 
     Only the ranks that hold steps are counted and numbered, in order of time. One that holds none has the
@@ -35,7 +31,6 @@ class Rank(Backend, ABC):
 
     index: Any  # An integer, which a framework may trace.
     size: int
-    kernels: KernelBackend | None  # What `launch` runs on.
 
     # ---- What a framework supplies
 
@@ -46,12 +41,6 @@ class Rank(Backend, ABC):
     @abstractmethod
     def alone(self, job: Job, operands: Sequence[Array]) -> list[Array]:
         """The results of a job of this rank's own, without the status."""
-
-    @abstractmethod
-    def launch(
-        self, program: Program, span: Span, operands: Sequence[Array], results: Sequence[Array | tuple[Shape, str]]
-    ) -> list[Array]:
-        """`kernels.launch` on the framework's arrays. Each result is an array to update, or a shape and a type."""
 
     # ---- Solving
 
@@ -150,41 +139,5 @@ class Rank(Backend, ABC):
         last = self.xp.broadcast_arrays(array[..., 0 if reverse else -1, :], edge)[0]
         return self.previous(self.gather(last), edge, reverse)
 
-    # ---- Primitives, on kernels where there are any
-
     def _zeros(self, shape: Shape, dtype: str) -> Array:
         return self.xp.zeros(shape, dtype=dtype_named(self.xp, dtype), device=self.device)
-
-    def _launches(self, program: Program) -> bool:
-        return self.kernels is not None and can_unroll(program)
-
-    def sweep(
-        self, program: Program, span: Span, operands: Sequence[Array], outputs: Sequence[Array] | None = None
-    ) -> list[Array]:
-        if not self._launches(program):
-            return super().sweep(program, span, operands, outputs)
-        given = list(outputs or ())[::-1]
-        results = [
-            given.pop() if given and port.role == "output" else (result_shape(program, span, port), port.dtype)
-            for port in program.results
-        ]
-        return self.launch(program, span, operands, results)
-
-    def map(
-        self,
-        program: Program,
-        batch: Shape,
-        length: int,
-        operands: Sequence[Array],
-        outputs: Sequence[Array] | None = None,
-    ) -> list[Array]:
-        if not self._launches(program):
-            return super().map(program, batch, length, operands)
-        return self.sweep(program, Span(batch, length, 0, 1, length, 1), operands)
-
-    def scan(self, program: Program, batch: Shape, length: int, operands: Sequence[Array]) -> list[Array]:
-        if not self._launches(program):
-            return super().scan(program, batch, length, operands)
-        if length < SHORT_SCAN:
-            return self.sweep(program, Span.whole(batch, length), operands)
-        return chunked_scan(self, program, Chunks(batch, length, isqrt(length), program.reverse), operands)

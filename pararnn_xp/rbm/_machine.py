@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -12,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm import tqdm
 
 from .._arrays import Array, Shape, is_array
+from .._backend.registry import working_with
 from .._errors import InputError
 from . import _archive
 from ._data import as_floats, batches, check_range, detached, input_errors, log_odds
@@ -48,11 +50,13 @@ class Machine(BaseEstimator, ABC):
 
     def fit(self, X: Any, y: Any = None, *, X_val: Any = None) -> Self:
         """Trains a new model for `n_iter` shuffled epochs. `history_` follows the error on `X` and on `X_val`."""
-        return self._train(X, X_val, resume=False, whole=True)
+        with working_with(X):
+            return self._train(X, X_val, resume=False, whole=True)
 
     def partial_fit(self, X: Any, y: Any = None, *, X_val: Any = None) -> Self:
         """Goes on training, with one pass over `X` in the order given."""
-        return self._train(X, X_val, resume=self.__sklearn_is_fitted__(), whole=False)
+        with working_with(X):
+            return self._train(X, X_val, resume=self.__sklearn_is_fitted__(), whole=False)
 
     def _train(self, X: Any, X_val: Any, resume: bool, whole: bool) -> Self:
         check_settings(self.get_params())
@@ -132,12 +136,14 @@ class Machine(BaseEstimator, ABC):
         with input_errors():
             validate_data(self, X if data.ndim == 2 else data[0, ...], reset=reset, skip_check_array=True)
 
-    def _checked(self, X: Any) -> Array:
-        """The data for a fitted model."""
+    @contextmanager
+    def _checked(self, X: Any) -> Iterator[Array]:
+        """The data for a fitted model, in the context for computing on it."""
         check_is_fitted(self)
-        data = self._read(X, "X")
-        self._check_features(X, data, reset=False)
-        return data
+        with working_with(X):
+            data = self._read(X, "X")
+            self._check_features(X, data, reset=False)
+            yield data
 
     def _layers(self, data: Array) -> Layers:
         """The parameters, wherever the data is."""
@@ -182,7 +188,8 @@ class Machine(BaseEstimator, ABC):
             model._restore(header, arrays)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged: {error!r}") from None
-        model._move(Place.of(model.components_ if like is None else like))
+        with working_with(like):
+            model._move(Place.of(model.components_ if like is None else like))
         return model
 
     def _restore(self, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:

@@ -73,27 +73,27 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
 
     def transform(self, X: Any) -> Array:
         """The hidden means, `P(h = 1 | v)`."""
-        data = self._checked(X)
-        return sigmoid(self._layers(data).hidden_field(data))
+        with self._checked(X) as data:
+            return sigmoid(self._layers(data).hidden_field(data))
 
     def reconstruct(self, X: Any) -> Array:
         """The visible means given the hidden means. Nothing is sampled."""
-        data = self._checked(X)
-        return self._layers(data).reconstruct(data)
+        with self._checked(X) as data:
+            return self._layers(data).reconstruct(data)
 
     def gibbs(self, v: Any, steps: int = 1) -> Array:
         """A boolean sample of the visible units, `steps` of Gibbs sampling on from `v`, which may be a bare row."""
         check_count("steps", steps)
         if is_array(v) and v.ndim == 1:
             return self.gibbs(v[None, :], steps)[0, :]
-        data = self._checked(v)
-        layers, uniform = self._layers(data), Place.of(data).uniform(self.random_state_)
-        return sample(layers.chain(sample(layers.hidden(data), uniform), steps, uniform), uniform) > 0
+        with self._checked(v) as data:
+            layers, uniform = self._layers(data), Place.of(data).uniform(self.random_state_)
+            return sample(layers.chain(sample(layers.hidden(data), uniform), steps, uniform), uniform) > 0
 
     def free_energy(self, X: Any) -> Array:
         """`-log Σ_h exp(-E(v, h))` for each row."""
-        data = self._checked(X)
-        return self._layers(data).free_energy(data)
+        with self._checked(X) as data:
+            return self._layers(data).free_energy(data)
 
     def score_samples(self, X: Any, *, flips: int | None = None) -> Array:
         """Each row's log pseudo-likelihood, `Σ_i log P(v_i | the other units)`.
@@ -102,13 +102,13 @@ class RBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Machine):
         """
         if flips is not None:
             check_count("flips", flips)
-        data = self._checked(X)
-        layers, place, features = self._layers(data), Place.of(data), data.shape[1]
-        rng, terms, scores = generator(self.random_state), flips or features, []
-        for rows in batches(data, 128):
-            units = rng.integers(features, size=(rows.shape[0], flips)) if flips else np.arange(features)[None]
-            scores.append(layers.pseudo_likelihood(rows, place.indices(units)))
-        return place.xp.concat(scores) * (features / int(terms))
+        with self._checked(X) as data:
+            layers, place, features = self._layers(data), Place.of(data), data.shape[1]
+            rng, terms, scores = generator(self.random_state), flips or features, []
+            for rows in batches(data, 128):
+                units = rng.integers(features, size=(rows.shape[0], flips)) if flips else np.arange(features)[None]
+                scores.append(layers.pseudo_likelihood(rows, place.indices(units)))
+            return place.xp.concat(scores) * (features / int(terms))
 
     def _gradients(self, batch: Array, uniform: Uniform) -> Sequence[Array]:
         layers = Layers(self.components_, self.intercept_hidden_, self.intercept_visible_)

@@ -82,23 +82,25 @@ class RecurrentTemporalRBM(Machine):
 
     def transform(self, X: Any) -> Array:
         """The hidden means `r_t`, (sequences, time, hidden)."""
-        return self._states(self._checked(X))
+        with self._checked(X) as data:
+            return self._states(data)
 
     def reconstruct(self, X: Any) -> Array:
         """Each frame's visible means, given its hidden means."""
-        return self._reconstruct(self._checked(X))
+        with self._checked(X) as data:
+            return self._reconstruct(data)
 
     def predict(self, X: Any, *, chains: int = 20) -> Array:
         """At each time, the expected next frame: the mean of Gibbs chains that start at the present one."""
         check_count("chains", chains)
-        data = self._checked(X)
-        layers, uniform = (
-            self._following(_frames(self._states(data))),
-            Place.of(data).uniform(generator(self.random_state)),
-        )
-        hidden = layers.hidden(_frames(data))
-        total = sum(layers.chain(sample(hidden, uniform), self.gibbs_steps, uniform) for _ in range(chains))
-        return namespace(data).reshape(total / int(chains), data.shape)
+        with self._checked(X) as data:
+            layers, uniform = (
+                self._following(_frames(self._states(data))),
+                Place.of(data).uniform(generator(self.random_state)),
+            )
+            hidden = layers.hidden(_frames(data))
+            total = sum(layers.chain(sample(hidden, uniform), self.gibbs_steps, uniform) for _ in range(chains))
+            return namespace(data).reshape(total / int(chains), data.shape)
 
     def _states(self, data: Array) -> Array:
         place = Place.of(data)

@@ -221,3 +221,29 @@ def kinks(s: Subject) -> None:
         _packed(table), *s.arrays((dict.fromkeys(table, zeros[0]), zeros, None, dict.fromkeys(table, zeros)))
     )
     s.expect("slopes", np.diag(s.numpy(linear.jacobians.a)[0]), [0, 0, 0.5, 0.5, 0.5])
+
+
+@check(dtype=DTYPES)
+def the_lower_tail_of_sigmoid(s: Subject, dtype: str) -> None:
+    """Each channel stays far down it, and is judged by its own size."""
+    xs = (s.uniform(50, 4) + np.array([-8, -20, -30, -60])).astype(dtype)
+    s.solves(lambda h, x, p: 0.5 * h + px.sigmoid(x), 0 * xs[0], xs, method="sequential")
+    if s.library_name != "jax":  # XLA flushes subnormal numbers to zero, in the user's loop too.
+        xs = s.uniform(50, 4, low=-89, high=-87, dtype=dtype)
+        s.solves(lambda h, x, p: px.namespace(x).log(px.sigmoid(x)), 0 * xs[0], xs, method="sequential")
+
+
+@check(kind=("int16", "int32", "int64"))
+def integers_wrap(s: Subject, kind: str) -> None:
+    """A C compiler may assume that they never overflow, and simplify each of these."""
+    top = np.iinfo(kind).max
+    table: dict[str, Operation] = {
+        "the size of a square": lambda xp, h, x: abs(x * x),
+        "a sum that is less than its term": lambda xp, h, x: xp.astype(x + int(top // 2 + 1) < x, x.dtype),
+        "a difference": lambda xp, h, x: xp.astype(x - 2 > x, x.dtype),
+        "a negated number": lambda xp, h, x: xp.astype((x < 0) & (-x < 0), x.dtype),
+        "a shift": lambda xp, h, x: (x << 3) >> 3,
+    }
+    x = np.array([[top, -top - 1, top // 2 + 5, 3 * int(top**0.5) // 2 - 9, -7]], kind)
+    for name, got in _once(s, table, 0 * x, x).items():
+        s.expect(name, got, table[name](np, x, x))
