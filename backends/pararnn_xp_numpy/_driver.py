@@ -152,15 +152,14 @@ def _move(
 
 
 @_compiled
-def _sweep(address: int, arrays: int, scratch: int, first: int, last: int, start: int, stop: int) -> None:
+def _sweep(address: int, arrays: int, frames: int, first: int, last: int, start: int, stop: int) -> None:
     """Runs the vectors from `first` to `last`, for the steps from `start` to `stop`.
 
-    A call that stops early must be for one tile, whose state stays in the scratch memory for the next call.
+    A call that stops early must be for one tile, whose state stays in `frames` for the next call.
     """
     table = words(address)
     tile, length, live = table[t.TILE], table[t.STEP_COUNT], min(table[t.WIDTH], table[t.ROW])
     inputs, outputs, stored = table[t.INPUTS], table[t.OUTPUTS], table[t.STORED]
-    frames = (scratch + 63) // 64 * 64
     cursors = frames + table[t.CURSORS]
     while first < last:
         vectors = min(tile, last - first)

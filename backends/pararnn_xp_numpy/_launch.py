@@ -52,6 +52,12 @@ def _driver() -> Any:
     )
 
 
+def _places(scratch: Any, table: bytes, words: bytes) -> tuple[Any, ...]:
+    """The driver's first arguments. Numba writes its own results on returning, so they lie apart from the frames."""
+    start = (ctypes.addressof(scratch) + 63) // 64 * 64
+    return start, start, table, words, start + 64
+
+
 def _kernel(program: Program, storage: tuple[str, ...], lanes: int) -> Kernel:
     code = unroll(program, storage)
     return compile_kernel(code.graph, tuple(program.results[result].role for result, _ in code.stores), lanes)
@@ -145,19 +151,17 @@ def make_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Laun
     rows = [word for group in groups for each in group for word in each]
     table = struct.pack(f"{SHAPE + len(lanes) + len(rows)}q", *header, *lanes, *rows)
     # Zeroed, so that the unused lanes of the last vector hold no subnormal numbers, which are slow.
-    scratch_type = ctypes.c_char * (1 << (addresses + 2 * AXIS + 64).bit_length())
+    scratch_type = ctypes.c_char * (1 << (addresses + 2 * AXIS + 128).bit_length())
 
     def launch_at_once(words: bytes) -> None:
         scratch = scratch_type()
-        at = ctypes.addressof(scratch)
-        driver(at, at, table, words, at, 0, vectors, 0, span.steps)
+        driver(*_places(scratch, table, words), 0, vectors, 0, span.steps)
 
     def launch(words: bytes) -> None:
         def work(first: int, last: int) -> Iterator[None]:
             scratch = scratch_type()
-            at = ctypes.addressof(scratch)
             for bounds in slices(first, last, tile, span.steps, max(cycles / vectors, 1)):
-                driver(at, at, table, words, at, *bounds)
+                driver(*_places(scratch, table, words), *bounds)
                 yield
 
         share(work, vectors, threads)
