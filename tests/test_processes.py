@@ -185,20 +185,20 @@ def test_ctrl_c_stops_a_kernel_between_slices(monkeypatch, cell, library):
 @pytest.mark.parametrize("cell", ["para_gru", "gru"])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_results_and_gradients_do_not_depend_on_where_slices_end(monkeypatch, cell, reverse):
-    h0, xs, params = gru_problem(3, 300, 20)
+    h0, xs, params = gru_problem(3, 301, 20)
     args = tree_map(torch.tensor, [h0, xs, params if cell == "para_gru" else {"u": np.tile(np.eye(20), 3) / 2}])
+    step, order = getattr(px.cells, cell), [1] * reverse
 
-    def run():
-        def states(*args):
-            return px.solve(getattr(px.cells, cell), *args, method="sequential", reverse=reverse).states
-
+    def with_gradients(states):
         found, pull_back = torch.func.vjp(states, *args)
         return found, pull_back(found.cos())
 
-    want = run()
-    monkeypatch.setattr(_threads, "FIRST_SLICE_CYCLES", 1)
+    for module in (_threads, _launch):
+        monkeypatch.setattr(module, "FIRST_SLICE_CYCLES", 1)
     monkeypatch.setattr(_threads, "SLICE_GROWTH", 1.1)
-    torch.testing.assert_close(run(), want, rtol=1e-13, atol=1e-13)
+    found = with_gradients(lambda *args: px.solve(step, *args, method="sequential", reverse=reverse).states)
+    want = with_gradients(lambda h0, xs, p: loop(step, h0, xs.flip(order), p, torch.stack).flip(order))
+    torch.testing.assert_close(found, want, rtol=1e-11, atol=1e-11)
 
 
 @pytest.mark.parametrize("flushes", [False, True])
