@@ -1,21 +1,34 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint bench
+# The oldest release of each library that pyproject.toml allows.
+VERSIONS ?= $(shell grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' | sort -u)
 
-demo: $(VENV)/demo.installed
+.PHONY: demo test test-versions lint bench gpu
+
+demo: $(VENV)/demo.installed $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),$(VENV)/cuda12.installed)
 	$(VENV)/bin/python examples/weather.py
 
 test: $(VENV)/dev.installed
 	$(VENV)/bin/pytest -n 2 --dist worksteal $(ARGS)
+
+test-versions:
+	$(PYTHON) -m venv --clear $(VENV)-versions
+	$(VENV)-versions/bin/python -m pip install --quiet --editable ".[test,emulator]" $(VERSIONS)
+	$(VENV)-versions/bin/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-bench: $(VENV)/dev.installed
-	$(VENV)/bin/python benchmarks/run.py
+bench: $(VENV)/dev.installed $(VENV)/peers.installed
+	$(VENV)/bin/python benchmarks/run.py $(ARGS)
+
+# It has an environment of its own, since the development one holds no CUDA build of JAX.
+gpu:
+	$(MAKE) VENV=$(VENV)-gpu $(VENV)-gpu/gpu.installed
+	$(VENV)-gpu/bin/python benchmarks/gpu.py $(ARGS)
 
 # Installs the project with one of its extras.
 $(VENV)/%.installed: pyproject.toml

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from harness import Case, Row, measure, unchecked
 from interfaces import Torch
-from layers import dense_layer, diagonal_layer
+from layers import dense_layer, diagonal_layer, trained_layers
 from pararnn_xp_torch.nn import ParaGRU, ParaLSTM
 from problems import built_in, cases, linear, recurrence, typed
 
@@ -112,3 +112,4 @@ def gpu_dense(run: Any) -> Iterator[Case]:
         yield from [case, *[case._replace(peers={}, goal=milliseconds)] * bool(milliseconds)]
         if speedup:
             yield dense_layer(kind, shape, [Torch(run.device)], backward=True)._replace(goal=speedup)
+    yield from (case._replace(goal=50) for case in trained_layers(run.models, Torch(run.device)))

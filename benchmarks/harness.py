@@ -6,7 +6,7 @@ import pstats
 import re
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +17,27 @@ import torch
 Call = Callable[[], Any]  # It returns once its work is done, on whatever device.
 
 
+class Peer(NamedTuple):
+    """A peer's call in its own layout and settings. Neither of those is changed while it is being timed."""
+
+    call: Call
+    comparable: Callable[[Any], Any] = lambda result: result  # Its result in our layout, or None if it has no such.
+    settings: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def __call__(self) -> Any:
+        return self.call()
+
+
+def _as_peer(call: Call) -> Peer:
+    return call if isinstance(call, Peer) else Peer(call)
+
+
 class Case(NamedTuple):
     """`goal` is the least speed-up over the fastest peer; or, with no peer, the most milliseconds."""
 
     name: str
     ours: Mapping[str, Call]  # By interface.
-    peers: Mapping[str, Call]
+    peers: Mapping[str, Call]  # By name, and after a comma by variant.
     want: Call | None  # The right result. With None, the case has checked its own.
     goal: float | None = 1
     tolerance: float = 1e-4  # Of each array's largest value.
@@ -55,11 +70,7 @@ def _on_host(array: Any) -> np.ndarray:
 
 def unchecked(peer: Call) -> Call:
     """A peer whose result is not comparable with ours."""
-
-    def call() -> None:
-        peer()
-
-    return call
+    return _as_peer(peer)._replace(comparable=lambda result: None)
 
 
 def check(case: Case) -> None:
@@ -67,7 +78,7 @@ def check(case: Case) -> None:
     wanted = [_on_host(array) for array in jax.tree.leaves(case.want())]
     for calls, tolerance in ((case.ours, case.tolerance), (case.peers, max(case.tolerance, 0.05))):
         for name, call in calls.items():
-            found = jax.tree.leaves(call())
+            found = jax.tree.leaves(_as_peer(call).comparable(call()))
             for got, want in zip(found, wanted, strict=True) if found else ():
                 error = abs(_on_host(got) - want).max(initial=0)
                 assert got.shape == want.shape, f"{case.name}: {name} has the shape {got.shape}, not {want.shape}."
@@ -82,10 +93,11 @@ def fastest(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
             if turn and best[name] > max(300, 10 * min(best.values())):  # Too far behind for noise to matter.
                 continue
             time.sleep(0.015)  # The last one's threads spin for a while, and would take this one's cores.
-            start = time.perf_counter()
-            while (before := time.perf_counter()) - start < 0.03:
-                call()
-                best[name] = min(best[name], 1e3 * (time.perf_counter() - before))
+            with _as_peer(call).settings():
+                timed, start = _as_peer(call).call, time.perf_counter()
+                while (before := time.perf_counter()) - start < 0.03:
+                    timed()
+                    best[name] = min(best[name], 1e3 * (time.perf_counter() - before))
     return best
 
 
@@ -131,5 +143,5 @@ def measure(case: Case, rounds: int) -> Row:
     peer = min(case.peers, key=times.get, default="")
     peaks = [peak for call in case.ours.values() if (peak := peak_megabytes(call, case.device)) is not None]
     ours = {name: times[name] for name in case.ours}
-    row = Row(case.name, ours, case.goal, peer, times.get(peer, 0), max(peaks, default=None))
+    row = Row(case.name, ours, case.goal, peer.partition(",")[0], times.get(peer, 0), max(peaks, default=None))
     return row if row.met else row._replace(profile=profile(case.ours[max(ours, key=ours.get)]))

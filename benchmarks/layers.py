@@ -1,11 +1,14 @@
 """The torch layers and the RBM, beside the modules that they stand in for."""
 
 import copy
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+import dense_peers
 import numpy as np
 import pararnn_xp_torch
 import torch
@@ -13,6 +16,7 @@ from harness import Call, Case, unchecked
 from interfaces import Torch
 from pararnn_xp_torch.nn import ParaGRU, ParaLSTM, Recurrent
 from problems import TOLERANCES, Shape, label, python_loop
+from scipy.io import wavfile
 from sklearn.neural_network import BernoulliRBM
 
 from pararnn_xp.rbm import RBM, datasets
@@ -47,21 +51,43 @@ def dense_layer(
 ) -> Case:
     """A `parallelize`d "GRU", "LSTM" or "RNN", with as many inputs as units. A `gain` scales its recurrence."""
     torch.manual_seed(0)
-    plain, where = Torch(interfaces[0].device), {"device": interfaces[0].device, "dtype": getattr(torch, dtype)}
-    theirs, x = getattr(torch.nn, kind)(shape[2], shape[2], batch_first=True, **where), torch.randn(shape, **where)
-    theirs.weight_hh_l0.data *= gain
+    where = {"device": interfaces[0].device, "dtype": getattr(torch, dtype)}
+    module, x = getattr(torch.nn, kind)(shape[2], shape[2], batch_first=True, **where), torch.randn(shape, **where)
+    module.weight_hh_l0.data *= gain
+    return _parallelized(label(f"`{kind}` {shape}", dtype, backward), module, x, interfaces, backward)
+
+
+def _parallelized(
+    name: str, theirs: torch.nn.RNNBase, x: torch.Tensor, interfaces: Sequence[Torch], backward: bool
+) -> Case:
+    plain, dtype = Torch(interfaces[0].device), str(x.dtype).removeprefix("torch.")
     ours, exact = pararnn_xp_torch.parallelize(copy.deepcopy(theirs)), copy.deepcopy(theirs)
     if "16" in dtype:
         exact.float()
     calls = {each.name: _call(each, lambda x: ours(x)[0], x, list(ours.parameters()), backward) for each in interfaces}
-    peer, want = (
+    cudnn, want = (
         _call(plain, partial(_in_pieces, module), x.to(module.weight_hh_l0.dtype), list(module.parameters()), backward)
         for module in (theirs, exact)
     )
-    peer = unchecked(peer) if "16" in dtype else peer  # It sums in half precision, and can be far off.
-    name = label(f"`{kind}` {shape}", dtype, backward)
+    cudnn = unchecked(cudnn) if "16" in dtype else cudnn  # It sums in half precision, and can be far off.
+    peers = {"cuDNN": cudnn} if x.is_cuda else dense_peers.on_a_cpu(theirs, x, backward)
     tolerance = max(TOLERANCES[dtype], 3e-3 * (backward and dtype == "float32"))  # torch sums its own in float32.
-    return Case(name, calls, {"cuDNN" if x.is_cuda else f"`nn.{kind}`": peer}, want, 1 / 1.1, tolerance, plain.device)
+    return Case(name, calls, peers, want, 1, tolerance, plain.device)
+
+
+def trained_layers(folder: Path | None, interface: Torch) -> Iterator[Case]:
+    """Each of a folder's models, on its one sound. A model is a JSON file with a layer `rec` in its `state_dict`."""
+    for path in sorted(folder.glob("*.json")) if folder else ():
+        saved = json.loads(path.read_text("utf-8-sig"))["state_dict"]
+        weights = {name[4:]: torch.tensor(value) for name, value in saved.items() if name.startswith("rec.")}
+        (rows, width), inputs = weights["weight_hh_l0"].shape, weights["weight_ih_l0"].shape[1]
+        module = {3: torch.nn.GRU, 4: torch.nn.LSTM}[rows // width](inputs, width, batch_first=True)
+        module.load_state_dict(weights)
+        (sound,) = (wavfile.read(each)[1] for each in folder.glob("*.wav"))
+        x = torch.full((1, len(sound), inputs), 0.5)  # Any other inputs are knobs.
+        x[0, :, 0] = torch.tensor(sound / (np.iinfo(sound.dtype).max if sound.dtype.kind == "i" else 1))
+        name = f"`{module.mode}` {1, len(sound), width}, trained"
+        yield _parallelized(name, module.to(interface.device), x.to(interface.device), [interface], False)
 
 
 def _pararnn_torch(layer: ParaGRU | ParaLSTM) -> torch.nn.Module:
@@ -115,15 +141,8 @@ def recurrent_layer(shape: Shape, interfaces: Sequence[Torch], dtype: str = "flo
 
     ours = {each.name: _call(each, lambda x: layer(x)[0], x, list(layer.parameters()), backward) for each in interfaces}
     peer = _call(plain, loop, x, list(layer.parameters()), backward)
-    return Case(
-        label(f"`Recurrent(GRUCell)` {shape}", dtype, backward),
-        ours,
-        {"a Python loop": peer},
-        peer,
-        1,
-        1e-4,
-        plain.device,
-    )
+    name = label(f"`Recurrent(GRUCell)` {shape}", dtype, backward)
+    return Case(name, ours, {"a Python loop": peer}, peer, device=plain.device)
 
 
 def _shifted_letters(rows: int) -> np.ndarray:

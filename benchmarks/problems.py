@@ -1,10 +1,11 @@
 """Work to time: our function, its arguments, and what a user would have written instead.
 
 A shape is (batch, length, width). The peers are in JAX, whose compiled loop is the fastest that a user can write for
-any cell, with JAX's own activations.
+any cell, with JAX's own activations. Each is written in the ways that an expert would try, and the fastest counts.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.signal
-from harness import Case
+from harness import Call, Case, Peer, unchecked
 from interfaces import Jax
 
 import pararnn_xp as px
@@ -22,6 +23,23 @@ Shape = tuple[int, int, int]
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 # With fewer of both in the states, a framework's own time for a call counts, so the peer is in the same framework.
 FEW_NUMBERS, FEW_STEPS = 2**17, 1000
+GATES = {px.cells.para_gru: 3, px.cells.para_lstm: 3, px.cells.gru: 3, px.cells.lstm: 4}
+
+
+@dataclass(eq=False)
+class TimeFirst:
+    """A peer whose result has time as its first axis. `arranged` gives its arguments from ours, before any timing."""
+
+    function: Callable[..., Any]
+    arranged: Callable[..., tuple[Any, ...]]
+    for_gradients: bool = False  # Whether it differs from another peer in its backward pass alone.
+
+    def __call__(self, *args: Any) -> Any:
+        return swapped(self.function(*self.arranged(*args)))
+
+
+def swapped(array: Any) -> Any:
+    return array.swapaxes(0, 1)
 
 
 class Problem(NamedTuple):
@@ -47,11 +65,37 @@ def _advance(step: Any, h0: Any, h: Any, x: Any, p: Any, valid: Any, reset: Any)
     return h, stored if valid is None else xp.where(valid[:, None], stored, 0)
 
 
-def lax_scan(step: Any, h0: Any, xs: Any, p: Any, masks: Mapping[str, Any]) -> Any:
-    valid = jnp.arange(xs.shape[1])[:, None] < masks["lengths"] if "lengths" in masks else None
-    rows = (xs.swapaxes(0, 1), valid, masks["resets"].T if "resets" in masks else None)
+def _scan(step: Any, recomputes: bool, h0: Any, rows: Any, p: Any) -> Any:
+    def body(h: Any, row: Any) -> Any:
+        return _advance(step, h0, h, jnp.concat(row[0], axis=-1), p, *row[1:])
+
     with patch.object(px.cells, "sigmoid", jax.nn.sigmoid), patch.object(px, "sigmoid", jax.nn.sigmoid):
-        return jax.lax.scan(lambda h, row: _advance(step, h0, h, row[0], p, *row[1:]), h0, rows)[1].swapaxes(0, 1)
+        return jax.lax.scan(jax.checkpoint(body, prevent_cse=False) if recomputes else body, h0, rows)[1]
+
+
+def _rows(pieces: int, h0: Any, xs: Any, p: Any, masks: Mapping[str, Any]) -> tuple[Any, ...]:
+    valid = jnp.arange(xs.shape[1])[:, None] < masks["lengths"] if "lengths" in masks else None
+    return h0, (jnp.split(swapped(xs), pieces, -1), valid, masks["resets"].T if "resets" in masks else None), p
+
+
+def lstm_by_gates(state: Any, x: Any, p: Any) -> Any:
+    """`px.cells.lstm` with a product for each gate, so that XLA is left with no slice in its loop."""
+    (h, c), parts = state, (jnp.split(each, 4, -1) for each in (x, p["u"]))
+    i, f, g, o = (gate + h @ weights for gate, weights in zip(*parts, strict=True))
+    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+    return jax.nn.sigmoid(o) * jnp.tanh(c), c
+
+
+def lax_scans(step: Any) -> dict[str, TimeFirst]:
+    """A slice in its body makes XLA's loop several times slower. With one input for each gate, XLA removes them."""
+    peers = {
+        "`lax.scan`": TimeFirst(partial(_scan, step, True), partial(_rows, 1)),
+        "`lax.scan`, storing": TimeFirst(partial(_scan, step, False), partial(_rows, 1), True),
+    }
+    if step in GATES:
+        gated = lstm_by_gates if step is px.cells.lstm else step
+        peers["`lax.scan`, by gates"] = TimeFirst(partial(_scan, gated, True), partial(_rows, GATES[step]))
+    return peers
 
 
 def python_loop(step: Any, h0: Any, xs: Any, p: Any, masks: Mapping[str, Any]) -> Any:
@@ -70,14 +114,13 @@ def recurrence(name: str, step: Any, h0: Any, xs: Any, p: Any, masks: Any = None
     def ours(h0: Any, xs: Any, p: Any, masks: Any) -> Any:
         return _first(px.solve(cell, h0, xs, p, method=method, **masks).states)
 
-    peers = {"`lax.scan`": partial(lax_scan, step)}
-    return Problem(name, ours, (h0, xs, p, masks or {}), peers, partial(python_loop, step))
+    return Problem(name, ours, (h0, xs, p, masks or {}), lax_scans(step), partial(python_loop, step))
 
 
 def built_in(cell: str, shape: Shape, rng: np.random.Generator, long_memory: bool = False) -> tuple[Any, ...]:
     """A cell of `px.cells` and its arguments. With long memory, its gates keep a state for 20 to 1,000 steps."""
     batch, steps, width = shape
-    gates = {"elman": 1, "lstm": 4}.get(cell, 3)
+    gates = GATES.get(getattr(px.cells, cell), 1)
     xs, h0 = rng.standard_normal((batch, steps, gates * width), "float32"), np.zeros((batch, width), "float32")
     if cell != "elman":
         gate, sign = {"para_gru": (0, -1), "para_lstm": (0, 1)}.get(cell, (1, 1))
@@ -117,8 +160,7 @@ def linear(solver: Callable[..., Any], structure: str, shape: Shape, rng: np.ran
             h = times(a if a.ndim == 1 else row[0], h) + row[1]
             return h, h.astype(b.dtype)
 
-        rows = (a.swapaxes(0, 1) if a.ndim > 1 else None, b.swapaxes(0, 1))
-        return jax.lax.scan(step, widened(jnp.zeros_like(b[:, 0])), rows)[1].swapaxes(0, 1)
+        return jax.lax.scan(step, widened(jnp.zeros_like(b[0])), (a if a.ndim > 1 else None, b))[1]
 
     def tree(a: Any, b: Any) -> Any:
         a = jnp.broadcast_to(a, b.shape) if k == 1 else a
@@ -130,7 +172,8 @@ def linear(solver: Callable[..., Any], structure: str, shape: Shape, rng: np.ran
             states.append(times(a if a.ndim == 1 else a[:, t], states[-1]) + b[:, t])
         return px.namespace(b).stack(states[1:], axis=1)
 
-    peers = {"`lax.scan`": scan, "`associative_scan`": tree}
+    in_order = TimeFirst(scan, lambda a, b: (swapped(a) if a.ndim > 1 else a, swapped(b)))
+    peers = {"`lax.scan`": in_order, "`associative_scan`": tree}
     return Problem(f"`{solver.__name__}`, {structure} {shape}", ours, (a, b), peers, loop, scipy_peer)
 
 
@@ -152,6 +195,13 @@ def label(name: str, dtype: str, backward: bool = False) -> str:
     return name + f", {dtype}" * (dtype != "float32") + ", gradient" * backward
 
 
+def time_first_call(in_jax: Jax, peer: TimeFirst, args: Any, weights: Any) -> Call:
+    """With `weights`, which are batch first, it gives gradients."""
+    if weights is False:
+        return Peer(in_jax.forward(peer.function, peer.arranged(*args)), swapped)
+    return unchecked(in_jax.backward(peer.function, peer.arranged(*args), jnp.asarray(swapped(weights))))
+
+
 def cases(
     problem: Problem, interfaces: Sequence[Any], dtype: str = "float32", backward: bool = False, goal: float | None = 1
 ) -> Iterator[Case]:
@@ -167,7 +217,11 @@ def cases(
 
     name = label(problem.name, dtype, backward)
     common = (call(in_jax, oracle, typed(args, "float64")), goal, TOLERANCES[dtype], device)
-    peers = {name: call(in_jax, peer) for name, peer in problem.peers.items()}
+    peers = {
+        name: time_first_call(in_jax, peer, args, weights) if isinstance(peer, TimeFirst) else call(in_jax, peer)
+        for name, peer in problem.peers.items()
+        if backward or not getattr(peer, "for_gradients", False)
+    }
     if problem.scipy and device == "cpu" and not backward and "16" not in dtype:
         peers["`lfilter`"] = partial(problem.scipy, *args)
     if result.size >= FEW_NUMBERS or result.shape[1] >= FEW_STEPS or not problem.loop:

@@ -41,6 +41,9 @@ def settings(arguments=None):
     parser.add_argument(
         "--rounds", type=int, default=3, help="the turns that each call gets; thrice as many for a goal"
     )
+    parser.add_argument(
+        "--models", type=Path, metavar="FOLDER", help="trained models and a sound, for the dense groups"
+    )
     parser.add_argument("--write", action="store_true", help="put the tables into the docs")
     run = parser.parse_args(arguments)
     if unknown := set(run.groups) - set(GROUPS):

@@ -6,12 +6,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 from harness import Case, Row, peak_megabytes, release_memory, unchecked
 from interfaces import Numpy, Torch, on
-from layers import dense_layer, rbm
+from layers import dense_layer, rbm, trained_layers
 from problems import built_in, cases, linear, recurrence, typed
 
 import pararnn_xp as px
@@ -20,7 +21,7 @@ LONG = [(1, 65536, 32), (1, 65536, 64)]
 
 
 def cpu_channelwise(run: Any) -> Iterator[Case]:
-    for backward, goal in [(False, 6), (True, 4)]:
+    for backward, goal in [(False, 6), (True, 10)]:
         for shape in [(8, 2048, 256), (2, 65536, 32)]:
             problem = recurrence(f"`para_gru` {shape}", *built_in("para_gru", shape, run.rng()))
             yield from cases(problem, on("cpu"), backward=backward, goal=goal)
@@ -30,16 +31,16 @@ def cpu_linear(run: Any) -> Iterator[Case]:
     """Each moves 100 MB."""
     copied = np.ones(3 * 2**22, "float32")
     for shape in [(8, 2048, 512), (1, 2**17, 64), (4, 21000, 100), (1, 2**20, 8), (1, 2**23, 1)]:
-        (case,) = cases(linear(px.parallel_scan, "diagonal", shape, run.rng()), [Numpy()], goal=1 / 1.5)
+        (case,) = cases(linear(px.parallel_scan, "diagonal", shape, run.rng()), [Numpy()], goal=0.85)
         yield case._replace(peers={"copying as much": unchecked(copied.copy)})
 
 
 def cpu_dense(run: Any) -> Iterator[Case]:
-    for kind, goal in [("LSTM", 4), ("GRU", 10)]:
-        for shape in [*LONG, (16, 1000, 48), (1, 300, 128), (64, 50, 256)]:
-            for backward in (False, True):
-                case = dense_layer(kind, shape, [Torch("cpu")], backward=backward)
-                yield case._replace(goal=4 if backward else goal) if shape in LONG else case
+    for kind, shape in product(("LSTM", "GRU"), [*LONG, (16, 1000, 48), (1, 300, 128), (64, 50, 256)]):
+        forward, backward = 4 if shape in LONG else 1.5 if shape[2] <= 64 else 1, 2 if shape[2] <= 128 else 1
+        yield dense_layer(kind, shape, [Torch("cpu")])._replace(goal=forward)
+        yield dense_layer(kind, shape, [Torch("cpu")], backward=True)._replace(goal=backward)
+    yield from (case._replace(goal=4) for case in trained_layers(run.models, Torch("cpu")))
     for batch, goal in {10: 3, 64: 1.6, 256: 1.25}.items():
         yield rbm(batch, [Numpy()])._replace(goal=goal)
 
@@ -89,7 +90,7 @@ def growth(run: Any) -> Iterator[Row]:
 def overheads(run: Any) -> Iterator[Case | Row]:
     step, *args = built_in("para_gru", (1, 4, 4), run.rng())
     interface, args = run.interfaces[0], typed(args, "float32")
-    for name, cell, goal in [("a `Cell`", px.Cell(step), 0.05), ("a function", step, 0.4)]:
+    for name, cell, goal in [("a `Cell`", px.Cell(step), 0.012), ("a function", step, 0.16)]:
         call = interface.forward(partial(px.solve, cell), args)
         yield Case(f"A tiny call with {name}", {interface.name: call}, {}, None, goal)
 

@@ -30,6 +30,7 @@ def race_scan(step, h0, xs, params, output=lambda states: states):
     """Times `solve` against the same step under `lax.scan`, both jitted, and says what `solve` ran on.
 
     The scan stores only the `output` of each state, and has time as its first axis, so that it does no spare work.
+    It suits a step that slices nothing: a slice makes XLA's loop several times slower.
     """
     import jax
     import jax.numpy as jnp

@@ -6,11 +6,9 @@ python examples/lstm.py [folder for the plot]
 import copy
 
 import torch
-from common import best_times, figure, folder, race_scan
+from common import best_times, figure, folder
 from pararnn_xp_torch import parallelize
 from torch import nn
-
-import pararnn_xp as px
 
 RATE = 48_000
 
@@ -61,9 +59,6 @@ def main(out, seconds=2, piece=16_384):
     print(f"{sound.shape[1]:,} samples, whole and in pieces of {piece:,}. Errors are against torch in float64.")
     for name in calls:
         print(f"  {name:<24}{times[name]:8.1f} ms   error {errors[name].max():.1e}")
-    print("The same LSTM as a cell, under JAX")
-    params = {name: weight.detach().numpy().T for name, weight in zip("wubc", fast.lstm.parameters(), strict=True)}
-    race_scan(px.cells.lstm, (torch.zeros(1, 32).numpy(),) * 2, sound.numpy(), params, lambda state: state[0])
 
     with figure(out / "lstm.png", 1, 2) as (left, right):
         left.bar_label(left.barh(list(times), times.values(), color=["0.6", "0.6", "C0", "C0"]), fmt=" %.0f")
@@ -78,4 +73,5 @@ def main(out, seconds=2, piece=16_384):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # torch's LSTM is fastest so, on one long sequence. The kernels have their own threads.
     main(folder())

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from common import folder, race_scan, report_parity
+from common import folder, report_parity
 from flax import nnx
 
 import pararnn_xp as px
@@ -100,8 +100,6 @@ def main(out, seed=0, updates=600, train_length=16, test_length=20_000):
         model, losses = train(layer, train_key, updates, train_length)
         results[name] = losses, (jax.jit(logits)(model, bits) > 0) == parity
 
-    print(f"ParaGRU, {len(bits)} sequences of {test_length:,} steps")
-    race_scan(px.cells.para_gru, jnp.zeros((len(bits), WIDTH)), 2.0 * bits - 1, layers["Equinox"].weights)
     return report_parity(out / "parity_jax.png", train_length, results)
 
 

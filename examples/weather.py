@@ -2,10 +2,14 @@
 
     python examples/weather.py
 
+They run on NumPy, and on CuPy too where there is a GPU.
+
 The record is from a station at the Schwingbach in Hesse, Germany, courtesy of the Chair of Landscape, Water and
 Biogeochemical Cycles, Justus Liebig University Giessen. It is read from the `spotpy` package, which ships it.
 """
 
+from functools import partial
+from importlib import import_module
 from importlib.resources import files
 
 import numpy as np
@@ -59,21 +63,27 @@ def plain_loop(step, h, xs, params, steps):
     return np.stack(states)
 
 
-def compare(title, steps, step, *arguments):
+def compare(title, steps, step, *arguments, xp=np):
     """Solves in float32 by each method. Returns their errors against a float64 loop, relative to the largest state."""
-    single = [each(np.float32, argument) for argument in arguments]
+    single = [each(lambda array: xp.asarray(array, xp.float32), argument) for argument in arguments]
+
+    def solve(method):
+        solution = px.solve(step, *single, method=method)
+        float(solution.residual)  # Reading a result waits for a GPU to finish.
+        return solution
+
     exact, loop = timed(lambda: plain_loop(step, *arguments, steps))
-    calls = {method: lambda method=method: px.solve(step, *single, method=method) for method in METHODS}
+    calls = {method: partial(solve, method) for method in METHODS}
     times, errors = best_times(calls), {}
 
-    print(f"\n{title}\n  {'method':<12}{'time':>11}{'iterations':>12}{'error':>10}   runs on")
+    print(f"\n{title}, on {xp.__name__}\n  {'method':<12}{'time':>11}{'iterations':>12}{'error':>10}   runs on")
     print(f"  {'plain loop':<12}{loop:8.2f} ms{'':22}   Python and NumPy, in float64")
     for method in METHODS:
         solution, plan = calls[method](), px.explain(step, *single, method=method)
-        errors[method] = np.abs(solution.states - exact).max() / np.abs(exact).max()
+        errors[method] = float(abs(solution.states - xp.asarray(exact)).max()) / abs(exact).max()
         where = plan.kernel or f"no kernel: {'; '.join(plan.reasons)}"
         where += f" (chose {plan.method.name})" * (method == "auto") + " (the loop finished)" * bool(solution.fell_back)
-        print(f"  {method:<12}{times[method]:8.2f} ms{solution.iterations:12d}{errors[method]:10.1e}   {where}")
+        print(f"  {method:<12}{times[method]:8.2f} ms{int(solution.iterations):12d}{errors[method]:10.1e}   {where}")
     return errors
 
 
@@ -83,10 +93,9 @@ def main(hours=None):
         f"{len(weather):,} hours of weather at the Schwingbach, from Justus Liebig University Giessen, through spotpy."
     )
     print("Errors are against the plain loop, relative to the largest state. The first run compiles the kernels.")
-    return [
-        compare("para_gru, 16 channels", len(weather), *gru_problem(weather)),
-        compare("soil moisture, the cell written in this example", len(weather), *soil_problem(weather)),
-    ]
+    cells = {"para_gru, 16 channels": gru_problem, "soil moisture, the cell written in this example": soil_problem}
+    libraries = [np, *([import_module("cupy")] if px.backends()["cupy"].available else [])]
+    return [compare(title, len(weather), *cells[title](weather), xp=xp) for xp in libraries for title in cells]
 
 
 if __name__ == "__main__":

@@ -23,3 +23,29 @@ def test_the_gpus_groups_run_on_a_cpu_and_a_wrong_result_is_not_timed():
     output = python("-c", SCRIPT, cwd=ROOT / "benchmarks").stdout
     assert "| `para_gru`, geometric mean | 2 |" in output and "5×: **missed**" in output
     assert "Where the slowest interface spent its time" in output
+
+
+PARTS = """
+import sys, types, gpu
+real = gpu.parts(None)
+assert {"cupy methods", "torch:cuda gradients", "jax:cuda rbm", "tests", "gpu_dense"} < set(real)
+gpu.select(*gpu.SANITIZED)
+gpu.px.backends = lambda: {"cupy": types.SimpleNamespace(available=True)}
+scripts = {"crash": "import os; os.abort()", "hang": "print('so far', flush=True); import time; time.sleep(99)"}
+gpu.parts = lambda models: {name: [sys.executable, "-c", code] for name, code in scripts.items()} | {
+    "last": gpu.conformance("reference", "methods.initial_state[sequential]")
+}
+attempt = gpu.attempt
+def impatiently(command):
+    gpu.LIMIT_SECONDS = 3 if "sleep" in command[-1] else 470
+    return attempt(command)
+gpu.attempt = impatiently
+assert gpu.main(["--report", sys.argv[1]]) == 1
+"""
+
+
+def test_the_gpus_report_goes_on_past_a_crash_and_a_hang(tmp_path):
+    python("-c", PARTS, tmp_path / "report.md", cwd=ROOT / "benchmarks")
+    report = (tmp_path / "report.md").read_text()
+    assert "| crash | **failed** |" in report and "| hang | **out of time** |" in report and "so far" in report
+    assert "| last | ok |" in report and "1 passed" in report

@@ -71,12 +71,11 @@ def test_parity_in_torch(load, tmp_path, one_torch_thread):
     assert_drew(tmp_path, "parity_torch.png")
 
 
-def test_parity_in_jax(load, tmp_path, capsys):
+def test_parity_in_jax(load, tmp_path):
     example = load("parity_jax", "equinox", "flax.nnx", "optax", "matplotlib")
     accuracies = example.main(tmp_path, test_length=2000)
     assert accuracies["Equinox"] == accuracies["Flax"] == 1
     assert accuracies["linear"] < 0.55
-    assert_ran_on_kernels(capsys.readouterr().out, 1)
     assert_drew(tmp_path, "parity_jax.png")
 
 
@@ -167,9 +166,8 @@ def test_the_pictures_show_what_the_page_says(load, tmp_path):
     assert (len(found["rounds"]), sum(map(len, found["rounds"]))) == (7, 26)
 
 
-def test_a_parallelized_lstm_matches_torch_whole_and_streamed(load, tmp_path, capsys, one_torch_thread):
-    found = load("lstm", "jax", "matplotlib").main(tmp_path, seconds=0.25, piece=5000)
+def test_a_parallelized_lstm_matches_torch_whole_and_streamed(load, tmp_path, one_torch_thread):
+    found = load("lstm", "matplotlib").main(tmp_path, seconds=0.25, piece=5000)
     assert type(found["model"].lstm).__module__.startswith("pararnn_xp_torch")
     assert len(found["errors"]) == 4 and all(error < 1e-6 for error in found["errors"].values())
-    assert_ran_on_kernels(capsys.readouterr().out, 1)
     assert_drew(tmp_path, "lstm.png")

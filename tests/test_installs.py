@@ -10,7 +10,8 @@ import pytest
 from support import ROOT, python
 from test_docs import code_of
 
-EXTRAS = sorted(set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]) - {"dev"})
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = sorted(set(PROJECT["optional-dependencies"]) - {"dev", "emulator", "gpu", "peers", "test"})
 # What each extra is for, besides the README's example.
 USES = {
     "cpu": "assert px.explain(step, np.zeros(16), xs, {'a': 0, 'b': 0}).kernel",
