@@ -12,10 +12,11 @@ demo: $(VENV)/demo.installed $(if $(shell nvidia-smi --list-gpus 2>/dev/null | g
 test: $(VENV)/dev.installed
 	$(VENV)/bin/pytest -n 2 --dist worksteal $(ARGS)
 
+# scikit-learn 1.6 cannot import its own estimator checks without the variable.
 test-versions:
 	$(PYTHON) -m venv --clear $(VENV)-versions
 	$(VENV)-versions/bin/python -m pip install --quiet --editable ".[test,emulator]" $(VERSIONS)
-	$(VENV)-versions/bin/pytest -n 2 --dist worksteal $(ARGS)
+	SCIPY_ARRAY_API=1 $(VENV)-versions/bin/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(VENV)/bin/ruff check .
