@@ -184,6 +184,8 @@ def batch_under_jit(kind, case, method="auto"):
     wanted_gradients, wanted = gradient(partial(scanned, case))(*case[1:4])
     with jax.set_mesh(mesh := mesh_of(kind, batch=4)):
         arguments = case.h0, jax.device_put(case.xs, NamedSharding(mesh, P("batch"))), case.params
+        if jax.__version__ == "0.10.0":  # It cannot differentiate any product in weights that are not on the mesh.
+            arguments = *arguments[:2], jax.device_put(case.params, P())
         compiled = gradient(partial(px.solve, case.step, method=method)).lower(*arguments).compile()
         gradients, solution = compiled(*arguments)
     assert_close((gradients, solution[:2]), (wanted_gradients, wanted))

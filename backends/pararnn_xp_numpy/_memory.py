@@ -29,7 +29,8 @@ def aligned(shape: Shape, dtype: str, zeroed: bool = False) -> np.ndarray:
 def viewed(buffer: Buffer) -> np.ndarray:
     dtype, shape, strides = buffer.form
     layout = {"typestr": np.dtype(dtype).str, "shape": shape, "strides": strides}
-    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (buffer.pointer, False), **layout}))
+    pointer = buffer.pointer or 64  # An empty tensor's is null, which NumPy 2.1 takes to mean a scalar.
+    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (pointer, False), **layout}))
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

@@ -49,7 +49,7 @@ def _run(call: Call, form: StateForm, params: Sequence[Any]) -> tuple[StepTape, 
         try:
             result = call.step(*trees) if params or takes_params(call.step) else call.step(*trees[:2])
         except Exception as error:
-            raise tape.failure or error from None  # The first failure names the cause best.
+            raise tape.failure or error  # noqa: B904  The first names the cause best. Dynamo 2.11 cannot read `from`.
         if tape.unused_methods > 0:
             raise NeedsLoop("it tests which methods an array has")
         if not _is_unchanged(trees[2], fixed, arguments.structures[PARAMS]):
@@ -77,7 +77,7 @@ def trace_step(call: Call, params: Sequence[Any]) -> Traced:
     while True:
         tape, state, following, valid = _run(call, form, params)
         before, form = form, grown(call.arguments, form, following, settled, tape.captured)
-        if form == before:
+        if all(new == old for new, old in zip(form, before, strict=True)):  # Whole, Dynamo 2.12 would fix the sizes.
             break
         settled = True
     outputs = tuple([value.index for value in stored(storage_types(call.arguments, form), state, following, valid)])
