@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import onnxruntime
 import torch
 from harness import Call, Peer, unchecked
 from interfaces import Jax
@@ -21,7 +20,6 @@ from problems import GATES, TimeFirst, lax_scans, swapped, time_first_call
 
 import pararnn_xp as px
 
-onnxruntime.disable_telemetry_events()
 sys.modules["openvino_telemetry"] = None  # OpenVINO then takes a stub in its place.
 THREADS = sorted({1, os.cpu_count() or 1})  # On one long sequence, a second thread often slows them down.
 
@@ -46,6 +44,9 @@ def _in_torch(module: torch.nn.RNNBase, x: torch.Tensor, backward: bool) -> dict
 
 
 def _in_runtimes(module: torch.nn.RNNBase, x: torch.Tensor) -> dict[str, Call]:
+    import onnxruntime  # Only here, so that the benchmarks on a GPU do without it.
+
+    onnxruntime.disable_telemetry_events()
     file, peers, feed = io.BytesIO(), {}, {"x": x.numpy()}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(module, (x,), file, input_names=["x"], dynamo=False)
@@ -92,7 +93,8 @@ def on_a_cpu(module: torch.nn.RNNBase, x: torch.Tensor, backward: bool) -> dict[
     module, x = copy.deepcopy(module), swapped(x).contiguous()
     module.batch_first = False
     peers = _in_torch(module, x, backward)
-    if x.itemsize == 2:  # torch sums in half precision, and can be far off.
-        return {name: unchecked(call) for name, call in peers.items()}
+    if x.itemsize == 2:  # torch sums in half precision, and can be far off. The others are faster in float32.
+        peers = {name: unchecked(call) for name, call in peers.items()}
+        module, x = copy.deepcopy(module).float(), x.float()
     peers |= _in_jax(module, x, backward)
     return peers if backward or x.dtype != torch.float32 else peers | _in_runtimes(module, x)

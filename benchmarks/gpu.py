@@ -1,6 +1,7 @@
 """Checks and times the library on a GPU, in parts that go on past a failure, and writes one report."""
 
 import argparse
+import os
 import re
 import shutil
 import subprocess
@@ -81,6 +82,7 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"no part matches; there are {', '.join(parts(None))}")
     if not (cupy := px.backends()["cupy"]).available:
         parser.error(f"CuPy finds no GPU: {cupy.reason}")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or JAX would leave little of the card to the others.
     for at, (name, command) in enumerate(chosen.items(), 1):
         outcomes[name] = outcome = attempt(command)
         print(f"{at}/{len(chosen)} {name}: {outcome.verdict.strip('*')}, {outcome.seconds:.0f} s", flush=True)

@@ -65,12 +65,20 @@ def _advance(step: Any, h0: Any, h: Any, x: Any, p: Any, valid: Any, reset: Any)
     return h, stored if valid is None else xp.where(valid[:, None], stored, 0)
 
 
+def _outputs(body: Any, h0: Any, rows: Any) -> Any:
+    """Of `lax.scan`. On a CPU it is many times slower on bfloat16, which is therefore widened outside the loop."""
+    if jax.default_backend() != "cpu" or all(row.dtype != jnp.bfloat16 for row in jax.tree.leaves(rows)):
+        return jax.lax.scan(body, h0, rows)[1]
+    rows = jax.tree.map(lambda row: row.astype("float32") if row.dtype == jnp.bfloat16 else row, rows)
+    return jax.lax.scan(body, h0, rows)[1].astype(jnp.bfloat16)
+
+
 def _scan(step: Any, recomputes: bool, h0: Any, rows: Any, p: Any) -> Any:
     def body(h: Any, row: Any) -> Any:
         return _advance(step, h0, h, jnp.concat(row[0], axis=-1), p, *row[1:])
 
     with patch.object(px.cells, "sigmoid", jax.nn.sigmoid), patch.object(px, "sigmoid", jax.nn.sigmoid):
-        return jax.lax.scan(jax.checkpoint(body, prevent_cse=False) if recomputes else body, h0, rows)[1]
+        return _outputs(jax.checkpoint(body, prevent_cse=False) if recomputes else body, h0, rows)
 
 
 def _rows(pieces: int, h0: Any, xs: Any, p: Any, masks: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -155,12 +163,16 @@ def linear(solver: Callable[..., Any], structure: str, shape: Shape, rng: np.ran
     def widened(x: Any) -> Any:
         return x.astype(jnp.promote_types(x.dtype, "float32"))
 
-    def scan(a: Any, b: Any) -> Any:
+    def by_columns(a: Any, h: Any) -> Any:
+        blocks = h.reshape(*h.shape[:-1], width // k, k)
+        return sum(a[..., column] * blocks[..., column, None] for column in range(k)).reshape(h.shape)
+
+    def scan(times: Any, a: Any, b: Any) -> Any:
         def step(h: Any, row: Any) -> Any:
             h = times(a if a.ndim == 1 else row[0], h) + row[1]
-            return h, h.astype(b.dtype)
+            return h, h.astype(row[1].dtype)
 
-        return jax.lax.scan(step, widened(jnp.zeros_like(b[0])), (a if a.ndim > 1 else None, b))[1]
+        return _outputs(step, widened(jnp.zeros_like(b[0])), (a if a.ndim > 1 else None, b))
 
     def tree(a: Any, b: Any) -> Any:
         a = jnp.broadcast_to(a, b.shape) if k == 1 else a
@@ -172,8 +184,12 @@ def linear(solver: Callable[..., Any], structure: str, shape: Shape, rng: np.ran
             states.append(times(a if a.ndim == 1 else a[:, t], states[-1]) + b[:, t])
         return px.namespace(b).stack(states[1:], axis=1)
 
-    in_order = TimeFirst(scan, lambda a, b: (swapped(a) if a.ndim > 1 else a, swapped(b)))
-    peers = {"`lax.scan`": in_order, "`associative_scan`": tree}
+    def time_first(a: Any, b: Any) -> Any:
+        return swapped(a) if a.ndim > 1 else a, swapped(b)
+
+    peers = {"`lax.scan`": TimeFirst(partial(scan, times), time_first), "`associative_scan`": tree}
+    if k > 1:
+        peers["`lax.scan`, by columns"] = TimeFirst(partial(scan, by_columns), time_first)
     return Problem(f"`{solver.__name__}`, {structure} {shape}", ours, (a, b), peers, loop, scipy_peer)
 
 

@@ -141,7 +141,9 @@ def _with_a_network(h, x, p):
     return h + 0.1 * (px.namespace(h).tanh(h @ p[0] + p[1]) @ p[2] + x - h)
 
 
-@pytest.mark.parametrize(("steps", "method"), [(0, "auto"), (600, "sequential"), (600, px.Shooting(chunk=290))])
+@pytest.mark.parametrize(
+    ("steps", "method"), [(0, "auto"), (2100, "auto"), (600, "sequential"), (600, px.Shooting(chunk=290))]
+)
 def test_many_totals_add_up_in_their_results(steps, method):
     with emulating("torch") as s:
         shapes = [(2,), (2, steps, 2), (2, 8), (8,), (8, 2)]
