@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -169,16 +170,16 @@ def test_ctrl_c_stops_a_kernel_between_slices(monkeypatch, cell, library):
     def interrupted(*args):
         for each in slices(*args):
             yield each
-            done.append(each)
-            if len(done) == 1:
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        done.append("all")
+            if threading.current_thread() is threading.main_thread():
+                signal.raise_signal(signal.SIGINT)
+            time.sleep(0.05)  # So that no worker can finish before the signal comes.
+        done.append(True)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(_threads, "SLICE_SECONDS", 1e-5)
         patch.setattr(_launch if cell == "para_gru" else _dense_launch, "slices", interrupted)
         px.solve(step, *args, method="sequential")
-    assert "all" not in done
+    assert not done
     np.testing.assert_array_equal(px.solve(step, *args, method="sequential").states, want)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from pararnn_xp_conformance.checks.meaning import own_loop
-from test_effects import _clip, _round
+from test_jax_meaning import _clip, _round
 from test_torch_meaning import Clip, Round
 
 import pararnn_xp as px
