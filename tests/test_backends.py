@@ -70,3 +70,10 @@ def test_a_backend_that_would_cut_a_gradient_raises(backend):
 def test_jax_does_not_round_float64_silently():
     with pytest.raises(px.BackendError, match="jax_enable_x64"):
         px.parallel_scan(0.5, XS.astype(float), backend="jax")
+
+
+def test_a_named_backend_needs_nothing_of_the_environments(monkeypatch):
+    monkeypatch.setenv("PARARNN_XP_BACKEND", "missing")
+    ones = np.ones((3, 1))
+    assert px.parallel_scan(1.0, ones, backend="numpy")[-1] == 3
+    assert px.solve(lambda h, x: h + x, ones[0], ones, backend="numpy").converged

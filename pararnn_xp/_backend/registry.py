@@ -129,7 +129,8 @@ def working_with(array: Any) -> AbstractContextManager[Any]:
     """The context for computing on this array. Anything else needs none."""
     if not is_array(array):
         return nullcontext()
-    return select(library_name(namespace(array)), None)[2].semantics.working_on(device_of(array))
+    home = select(library_name(namespace(array)), "reference")[2]  # Naming one leaves the default backend unloaded.
+    return home.semantics.working_on(device_of(array))
 
 
 def select(library: str, name: str | None) -> tuple[str, type[Backend], type[Backend]]:
