@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._arrays import Array, Function, Shape
+from .._arrays import Array, Function, Shape, dtype_named
 from .._errors import BackendError, InputError
 from .._graph.dtypes import ROUNDING
 from .._methods.dispatch import check_memory, solve_iteratively
@@ -100,6 +100,9 @@ class Backend:
         """The inverse of `as_pairs`."""
         dtype = xp.complex128 if pairs.dtype == xp.float64 else xp.complex64
         return xp.astype(pairs[..., 0], dtype) + xp.astype(pairs[..., 1], dtype) * 1j
+
+    def zeros(self, shape: Shape, dtype: str) -> Array:
+        return self.xp.zeros(shape, dtype=dtype_named(self.xp, dtype), device=self.device)
 
     def same(self, first: Array, second: Array) -> bool:
         """Whether two arrays that a step made in two traces are equal, as a pure step's are."""

@@ -9,7 +9,7 @@ from .._plan.program import Program
 from .._plan.stages import has_kernel
 from .base import Job
 from .chunking import Chunking
-from .kernels import KernelBackend, result_shape
+from .kernels import KernelBackend, sweep_results
 
 
 class Driver(Chunking):
@@ -37,9 +37,5 @@ class Driver(Chunking):
     ) -> list[Array]:
         if not (self.kernels and has_kernel(program)):
             return super().sweep(program, span, operands, outputs)
-        given = list(outputs or ())[::-1]
-        results = [
-            given.pop() if given and port.role == "output" else (result_shape(program, span, port), port.dtype)
-            for port in program.results
-        ]
+        results = sweep_results(program, span, outputs, lambda shape, dtype: (shape, dtype))
         return self.launch(program, span, operands, results)

@@ -55,6 +55,17 @@ def result_shape(program: Program, span: Span, port: Port) -> Shape:
     return (*span.batch, *(() if span.chunks is None else (span.chunks,)), program.extent(port))
 
 
+def sweep_results(
+    program: Program, span: Span, outputs: Sequence[Array] | None, make: Callable[[Shape, str], Any]
+) -> list[Any]:
+    """What a sweep fills: the `outputs` that it was given, and for each other result `make(shape, dtype)`."""
+    given = list(outputs or ())[::-1]
+    return [
+        given.pop() if given and port.role == "output" else make(result_shape(program, span, port), port.dtype)
+        for port in program.results
+    ]
+
+
 def result_types(job: Job) -> list[tuple[Shape, str]]:
     """The shapes and types of what `run` returns."""
     span = Span.whole(job.batch, job.steps)
@@ -131,15 +142,6 @@ class KernelBackend(Chunking):
         if all(span.batch):
             words, forms = self.locate(arrays)
             self.remembered(program, (span, forms), lambda: self.launcher(program, span, _named(forms)))(words)
-
-    def allocate(self, program: Program, span: Span, outputs: Sequence[Array] | None) -> list[Array]:
-        given = list(outputs or ())[::-1]
-        return [
-            given.pop()
-            if given and port.role == "output"
-            else self.empty(result_shape(program, span, port), port.dtype)
-            for port in program.results
-        ]
 
     def compile_ahead(self, program: Program, forms: Sequence[Form]) -> None:
         """Compiles what `auto` might choose at another length or batch size, so that no later call waits."""
@@ -235,6 +237,6 @@ class KernelBackend(Chunking):
     ) -> list[Array]:
         if not has_kernel(program):
             return super().sweep(program, span, operands, outputs)
-        results = self.allocate(program, span, outputs)
+        results = sweep_results(program, span, outputs, self.empty)
         self.launch(program, span, [*operands, *results])
         return results

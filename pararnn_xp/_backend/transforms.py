@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from .._arrays import Array, Shape, cast, dtype_name, dtype_named, is_number, moveaxis
+from .._arrays import Array, cast, dtype_name, is_number, moveaxis
 from .._graph.dtypes import FLOATS
 from .._methods.iterate import lagged
 from .._methods.options import Elk, Newton
@@ -16,10 +16,6 @@ from .._plan.deferral import complete, defer
 from .._plan.derivatives import Derived, adjoint, tangent, with_states, without_lags
 from .._plan.program import Program, unfold
 from .base import Backend, Job
-
-
-def _zeros(backend: Backend, shape: Shape, dtype: str) -> Array:
-    return backend.xp.zeros(shape, dtype=dtype_named(backend.xp, dtype), device=backend.device)
 
 
 def _unlagged(xp: Any, program: Program, arrays: Sequence[Any]) -> list[Any]:
@@ -51,7 +47,7 @@ def _derived_job(
     arrays = []
     for (kind, at), port in zip(derived.sources, derived.program.operands, strict=True):
         array = {"operand": operands, "states": states, "seed": seeds}[kind][at]
-        arrays.append(_zeros(backend, (derived.program.extent(port),), port.dtype) if array is None else array)
+        arrays.append(backend.zeros((derived.program.extent(port),), port.dtype) if array is None else array)
     for array, port in zip(list(arrays), derived.program.operands, strict=True):
         if port.lag:  # Half-precision states have an edge of their own type.
             arrays[port.edge] = cast(backend.xp, arrays[port.edge], dtype_name(array.dtype))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._arguments import INPUTS, PARAMS, STATE
-from .._arrays import Array, Shape, cast, dtype_name, dtype_named, library_name, moveaxis, namespace
+from .._arrays import Array, cast, dtype_name, library_name, moveaxis, namespace
 from .._errors import InputError
 from .._methods.status import loop_status
 from .calling import Call, StateForm, grown, masked, nested, state_leaves, storage_types, stored, takes_params
@@ -35,9 +35,6 @@ class Loop:
         pairs = zip(parts, [(*batch, width) for width in widths], strict=True)
         return [part if part.shape == shape else xp.broadcast_to(part, shape) for part, shape in pairs]
 
-    def _zeros(self, shape: Shape, dtype: str) -> Array:
-        return self.xp.zeros(shape, dtype=dtype_named(self.xp, dtype), device=self.backend.device)
-
     def restart(self) -> None:
         self.state, self.rows = self.copies(self.first), list[list[Array]]()
 
@@ -53,7 +50,7 @@ class Loop:
         """The inputs and the masks for the step after this many. A sequence of no steps has zeros."""
         if self.call.steps:
             return [array[..., self.call.steps - 1 - taken if self.call.reverse else taken, :] for array in self.timed]
-        return [self._zeros((*x.shape[:-2], x.shape[-1]), dtype_name(x.dtype)) for x in self.timed]
+        return [self.backend.zeros((*x.shape[:-2], x.shape[-1]), dtype_name(x.dtype)) for x in self.timed]
 
     def step(self, state: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
         """The user's step, on flat lists."""
@@ -101,7 +98,11 @@ class Loop:
         status = loop_status(xp, self.backend.device, fell_back)
         if not steps:
             shapes = [(*self.form.batch, 0, width) for width in self.form.widths]
-            return [*map(self._snapshot, self.first, self.form.types), *map(self._zeros, shapes, self.storage), status]
+            return [
+                *map(self._snapshot, self.first, self.form.types),
+                *map(self.backend.zeros, shapes, self.storage),
+                status,
+            ]
         final, pieces = self.state, [[part[..., None, :] for part in row] for row in self.rows]
         if steps > taken:
             left = slice(0, steps - taken) if reverse else slice(taken, steps)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from .._arrays import Array, Shape, cast, dtype_name, dtype_named
+from .._arrays import Array, cast, dtype_name
 from .._backend.base import Job
 from .._backend.driver import Driver
 from .._backend.kernels import result_types
@@ -67,12 +67,12 @@ class Rank(Driver):
         """With no steps, a rank keeps in time with the others by solving one step of zeros."""
 
         def padded(array: Array) -> Array:
-            return self._zeros((*array.shape[:-2], 1, array.shape[-1]), dtype_name(array.dtype))
+            return self.zeros((*array.shape[:-2], 1, array.shape[-1]), dtype_name(array.dtype))
 
         ports = zip(operands, job.program.operands, strict=True)
         operands = [padded(array) if port.role == "input" else array for array, port in ports]
         status = self.run(job._replace(steps=1), operands, [padded(part) for part in guess])[-1]
-        return [*(self._zeros(*each) for each in result_types(job)[:-1]), status]
+        return [*(self.zeros(*each) for each in result_types(job)[:-1]), status]
 
     def relay(self, job: Job, operands: Sequence[Array]) -> list[Array]:
         """The loop: the ranks take turns, and each hands its last state on."""
@@ -84,7 +84,7 @@ class Rank(Driver):
             results = self.cond(self.index == whose, lambda: self.alone(job, [*state, *operands[parts:]]), lambda: kept)
             return turn + 1, [self.gather(part)[whose, ...] for part in results[:parts]], results
 
-        waiting = [self.xp.broadcast_to(self._zeros((), dtype), shape) for shape, dtype in result_types(job)[:-1]]
+        waiting = [self.xp.broadcast_to(self.zeros((), dtype), shape) for shape, dtype in result_types(job)[:-1]]
         return self.while_loop(lambda carry: carry[0] < self.size, take_turn, (0, list(operands[:parts]), waiting))[2]
 
     def resolve(self, job: Job) -> Job:
@@ -138,6 +138,3 @@ class Rank(Driver):
         """The row of `array` (..., T, W) that is run just before this stretch, or `edge` (..., W) if none is."""
         last = self.xp.broadcast_arrays(array[..., 0 if reverse else -1, :], edge)[0]
         return self.previous(self.gather(last), edge, reverse)
-
-    def _zeros(self, shape: Shape, dtype: str) -> Array:
-        return self.xp.zeros(shape, dtype=dtype_named(self.xp, dtype), device=self.device)
