@@ -16,7 +16,7 @@ import pararnn_xp as px
 
 ROOT = Path(__file__).parent.parent
 LIMIT_SECONDS = 470
-COMMAND = [sys.executable, "-c", "import sys; from pararnn_xp._cli import main; sys.exit(main())"]
+COMMAND = [sys.executable, "-c", "import sys; from pararnn_xp._api.cli import main; sys.exit(main())"]
 BACKENDS = ("cupy", "torch:cuda", "jax:cuda")
 BENCHMARKS = ("gpu_channelwise", "gpu_layers", "gpu_linear", "gpu_dense")
 # Between them, these launch each kind of kernel.

@@ -7,7 +7,7 @@ import numpy as np
 from common import figure, folder
 
 import pararnn_xp as px
-from pararnn_xp._methods.scan import _prefixes  # Not public. It is run here so that the tree is the real one.
+from pararnn_xp._solvers.parallel_scan import _prefixes  # Not public. It is run here so that the tree is the real one.
 
 
 def jacobians(steps=6, width=4):

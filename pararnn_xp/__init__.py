@@ -1,17 +1,19 @@
 """Nonlinear recurrences in parallel over time. Write a cell once, and run it as a fused kernel."""
 
+import sys
+
 from . import cells
 from ._activations import gelu, relu, sigmoid, silu, softplus
+from ._api.cell import Cell
+from ._api.diagnose import Convergence, Diagnosis, diagnose
+from ._api.explain import Explanation, explain
+from ._api.linear import BlockDiagonal, Dense, forward_substitution, parallel_scan
+from ._api.linearize import Linearization, linearize
+from ._api.solve import Solution, solve
 from ._arrays import namespace
-from ._backend.registry import BackendInfo, backends, use_backend
-from ._diagnose import Convergence, Diagnosis, diagnose
 from ._errors import BackendError, Error, InputError, LimitError, TraceError
-from ._explain import Explanation, explain
-from ._linear import BlockDiagonal, Dense, forward_substitution, parallel_scan
-from ._linearize import Linearization, linearize
-from ._methods.options import Auto, Elk, Newton, Quasi, Sequential, Shooting
-from ._problem import Cell
-from ._solve import Solution, solve
+from ._runtime.registry import BackendInfo, backends, use_backend
+from ._solvers.options import Auto, Elk, Newton, Quasi, Sequential, Shooting
 
 __all__ = [
     "Auto",
@@ -50,3 +52,9 @@ __all__ = [
     "solve",
     "use_backend",
 ]
+
+# Pickles name the public module, so that the private ones are free to move. Those of 0.1.0 name these.
+for _name in set(__all__) - {"cells"}:
+    globals()[_name].__module__ = __name__
+for _name in "_backend.registry _diagnose _explain _linear _methods.options _problem _solve".split():
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]

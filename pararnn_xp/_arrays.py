@@ -12,17 +12,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compile_time_constant(function: Function) -> Function:
-    """What `torch.compiler.assume_constant_result` does, without importing it: Dynamo calls this, not reads it."""
+    """Has Dynamo call the function and keep its result, as `assume_constant_result` does, without importing torch."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-COMPILED_WHOLE: list[Any] = []
-
-
-def compiled_whole_or_not_at_all(function: Function) -> Function:
-    """Marks a function that `torch.compile` must not cut into pieces: a piece would repeat the step's effects."""
-    COMPILED_WHOLE.append(function)
     return function
 
 
@@ -30,6 +21,12 @@ def _is_from(value: Any, module: str, name: str) -> bool:
     """For the libraries that need `array_api_compat`, whose own test makes `torch.compile` warn."""
     library = sys.modules.get(module)
     return library is not None and isinstance(value, getattr(library, name))
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` is reading the caller's Python."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def is_array(value: Any) -> bool:
@@ -73,7 +70,7 @@ def library_name(xp: Any) -> str:
 
 def device_of(array: Array) -> Any:
     device = getattr(array, "device", None)  # JAX's tracers have none.
-    return array.device.id if _is_from(array, "cupy", "ndarray") else device  # Caches hash it, which CuPy's forbids.
+    return array.device.id if _is_from(array, "cupy", "ndarray") else device  # CuPy's devices cannot be hashed.
 
 
 _NUMPY_NAMES = {np.dtype(code): np.dtype(code).name for code in "?bhilBHILefdFD"}
@@ -97,7 +94,7 @@ def cast(xp: Any, array: Array, name: str) -> Array:
 
 
 def moveaxis(xp: Any, array: Array, source: int, destination: int) -> Array:
-    """`torch.vmap` has no rule for the library's own."""
+    """By a permutation, since `torch.vmap` cannot map over `moveaxis`."""
     order = [axis for axis in range(array.ndim) if axis != source % array.ndim]
     order.insert(destination % array.ndim, source % array.ndim)
     return xp.permute_dims(array, tuple(order))

@@ -3,9 +3,9 @@
 import pytest
 from support import python
 
-# For each module of `pararnn_xp._methods`: a clause's text, what takes its place, and the check that must then fail.
+# For each module of `pararnn_xp._solvers`: a clause's text, what takes its place, and the check that must then fail.
 EDITS = {
-    "links": [
+    "acceptance": [
         ("16.0, 2.5", "64.0, 2.5", "acceptance.an_error_stands_only_within_the_noise"),
         ("16.0, 2.5", "16.0, 250.0", "numerics.exponential_gates[shooting]"),
         ("link.start) + before.offset", "link.start)", "numerics.counters[shooting]"),
@@ -25,10 +25,10 @@ EDITS = {
         ("MAX_ROUNDINGS * rerun.peak", "1e30", "acceptance.no_noise_excuses_a_large_gap"),
         (" & xp.isfinite(_deviation(rerun))", "", "acceptance.noise_that_overflows_excuses_nothing"),
         ("abs(earlier.end))", "earlier.peak)", "acceptance.amplified_rounding_goes_to_the_loop"),
+        (" if program.is_continuous else 0.0", "", "acceptance.a_guess_that_misses_a_branch_by_a_rounding"),
     ],
     "shooting": [("0.0 if first else ", "", "numerics.counters[shooting]")],
-    "programs": [(" if is_continuous(program) else 0.0", "", "acceptance.a_guess_that_misses_a_branch_by_a_rounding")],
-    "twins": [
+    "noise_probe": [
         ("= 8, 4", "= 8000, 4", "dense.one_unit_is_tiny"),
         ("= 8, 4", "= 0, 4", "dense.one_unit_equals_its_twin[at the last look]"),
         ("= 8, 4", "= 8, 400", "numerics.extreme_scales[dense shooting]"),
@@ -54,7 +54,7 @@ module, clause, replacement, check = sys.argv[1:]
 get_code = SourceFileLoader.get_code
 
 def edited(loader, name):
-    if name != f"pararnn_xp._methods.{module}":
+    if name != f"pararnn_xp._solvers.{module}":
         return get_code(loader, name)
     before, after = loader.get_source(name).split(clause)
     return compile(before + replacement + after, loader.path, "exec")

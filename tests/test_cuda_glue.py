@@ -11,7 +11,7 @@ from pararnn_xp_cupy import CupyBackend, _backend, _device
 from support import gru_problem, loop
 
 import pararnn_xp as px
-from pararnn_xp._backend import registry
+from pararnn_xp._runtime import registry
 from pararnn_xp.plugin import Buffer, Form
 
 

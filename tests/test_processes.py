@@ -14,7 +14,7 @@ from pararnn_xp_numpy import _dense_launch, _launch, _threads
 from support import declare_backends, gru_problem, loop, python
 
 import pararnn_xp as px
-from pararnn_xp._backend.cache import cached_binary
+from pararnn_xp._runtime.cache import cached_binary
 
 SOLVE = """
 import sys, numpy as np, pararnn_xp as px
@@ -117,7 +117,7 @@ assert b.grad.tolist() == [[14], [6], [2]]
 def test_a_broken_plugin_breaks_only_itself(tmp_path):
     (tmp_path / "faulty.py").write_text("raise RuntimeError('no licence server')")
     declare_backends(tmp_path, faulty="faulty:Backend")
-    output = python("-c", SOLVE + "from pararnn_xp._cli import main; main(['info'])", path=[tmp_path]).stdout
+    output = python("-c", SOLVE + "from pararnn_xp._api.cli import main; main(['info'])", path=[tmp_path]).stdout
     assert "faulty     unavailable: RuntimeError: no licence server" in output and "numpy      cpu" in output
     assert "cupy       unavailable" in output or "cupy       cuda:0" in output
 

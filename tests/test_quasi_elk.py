@@ -11,7 +11,7 @@ import torch
 from support import loop
 
 import pararnn_xp as px
-from pararnn_xp._methods import windows
+from pararnn_xp._solvers import windows
 
 INEXACT = [px.Quasi(), px.Elk(), px.Elk(diagonal=True)]
 

@@ -8,8 +8,8 @@ from pararnn_xp_conformance import _check
 from support import ROOT, declare_backends, install, python
 
 import pararnn_xp as px
-from pararnn_xp._backend import registry
-from pararnn_xp._cli import main
+from pararnn_xp._api.cli import main
+from pararnn_xp._runtime import registry
 
 FAULTS = {
     "IgnoresInitialState": "methods.initial_state[sequential]",
@@ -107,7 +107,7 @@ def test_the_seed_decides_the_inputs():
 
 def test_a_third_party_backend_is_discovered_and_passes(tmp_path):
     install(ROOT / "examples/backend", tmp_path)
-    found = python("-c", "from pararnn_xp._cli import main; main(['info'])", path=[tmp_path], cwd=tmp_path)
+    found = python("-c", "from pararnn_xp._api.cli import main; main(['info'])", path=[tmp_path], cwd=tmp_path)
     assert "frugal     cpu (NumPy" in found.stdout
     (tmp_path / "test_frugal.py").write_text((ROOT / "examples/backend/test_frugal.py").read_text())
     summary = python("-m", "pytest", "-q", "test_frugal.py", path=[tmp_path], cwd=tmp_path).stdout.splitlines()[-1]

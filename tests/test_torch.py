@@ -10,7 +10,6 @@ from torch import func
 from torch.utils.checkpoint import checkpoint
 
 import pararnn_xp as px
-from pararnn_xp.plugin import encode
 
 
 def leaves(dtype=torch.float64, device="cpu", steps=6, features=2):
@@ -58,7 +57,7 @@ def test_opcheck(monkeypatch):
     for job, values in calls:
         places = [at for at, value in enumerate(values) if not torch.is_tensor(value)]
         arrays = [value.detach() for value in values if torch.is_tensor(value)]
-        args = (encode(*job[:2]), job.batch, job.steps, arrays, places, [values[at] for at in places])
+        args = (job.encode(), job.batch, job.steps, arrays, places, [values[at] for at in places])
         torch.library.opcheck(torch.ops.pararnn_xp.solve.default, args)
 
 

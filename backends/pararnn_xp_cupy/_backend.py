@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from math import prod
+from operator import attrgetter
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -19,19 +20,17 @@ from pararnn_xp.plugin import (
     Form,
     Job,
     KernelBackend,
-    Launcher,
     Method,
     Program,
     Semantics,
     Shape,
     Span,
-    has_kernel,
     stage,
 )
 
 from . import _device
 from ._dense_block import blocks_each, ceil, dense_threads
-from ._grid import MAX_SHOOTING_SLOTS, Grid, shooting_kernels, window_chunk
+from ._grid import Grid, shooting_kernels, single_pass_chunk
 from ._launch import compile_ahead, shooting_launcher, sweep_launcher
 
 FULL_LANES = 256  # For each multiprocessor. With that many, the loop is bound by memory, not by latency.
@@ -65,6 +64,7 @@ class CupySemantics(Semantics):
 class CupyBackend(KernelBackend):
     semantics = CupySemantics
     capabilities = Capabilities("cupy", ("float16", "bfloat16", "float32", "float64"), kernels=True)
+    array_types, signature = (cupy.ndarray,), attrgetter("dtype", "shape", "strides", "data.device_id")
 
     def __init__(self, xp: Any, device: Any) -> None:
         super().__init__(xp, device)
@@ -127,7 +127,7 @@ class CupyBackend(KernelBackend):
     def remembered(self, program: Program, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
         return super().remembered(program, (key, self.gpu), make)
 
-    def launcher(self, program: Program, span: Span, forms: tuple[Form, ...]) -> Launcher:
+    def launcher(self, program: Program, span: Span, forms: tuple[Form, ...]) -> Callable[[bytes], None]:
         return sweep_launcher(self.gpu, program, span, forms)
 
     def _grid(self, job: Job) -> Grid | None:
@@ -148,14 +148,15 @@ class CupyBackend(KernelBackend):
 
         return self.remembered(job.program, ("driven", job[1:]), is_driven)
 
-    def iteration_programs(self, program: Program, method: Method) -> list[Program]:
+    @classmethod
+    def iteration_programs(cls, program: Program, method: Method) -> list[Program]:
         if isinstance(method, Shooting) and shooting_kernels(program):
             return [program]
         return super().iteration_programs(program, method)
 
-    def solver(self, job: Job, forms: tuple[Form, ...]) -> Launcher | None:
+    def solver(self, job: Job, forms: tuple[Form, ...]) -> Callable[[bytes], None] | None:
         if isinstance(job.method, Sequential):
-            return self.launcher(job.program, Span.whole(job.batch, job.steps), forms)
+            return self.launcher(job.program, job.span, forms)
         return shooting_launcher(self.gpu, job, forms) if self._grid(job) else None
 
     def lanes_wanted(self) -> int:
@@ -167,12 +168,12 @@ class CupyBackend(KernelBackend):
 
     def _can_drive(self, job: Job) -> bool:
         """Whether shooting could pay where the host has to drive its passes."""
-        cheap = stage(job.program) or job.program.slots <= MAX_SHOOTING_SLOTS
+        cheap = stage(job.program) or job.program.has_cheap_jacobian
         return bool(cheap) and job.steps >= MIN_DRIVEN_STEPS and self.has_kernels(job._replace(method=Shooting()))
 
     def choose(self, job: Job) -> Method:
         lanes, on_device = prod(job.batch) * job.program.channels, shooting_kernels(job.program)
-        if not has_kernel(job.program):
+        if not self.has_kernel(job.program):
             return super().choose(job)
         if not on_device and not self._can_drive(job):
             return Sequential()
@@ -191,7 +192,7 @@ class CupyBackend(KernelBackend):
             blocks = blocks_each(dense_threads(staged)) * self.gpu.multiprocessors
             return max(DENSE_CHUNK if on_device else CHUNK, ceil(job.steps, max(1, blocks // prod(job.batch))))
         if on_device:
-            return window_chunk(job, self.gpu.multiprocessors) or CHUNK
+            return single_pass_chunk(job, self.gpu.multiprocessors) or CHUNK
         return max(CHUNK, super().chunk(job))
 
     def describe(self, job: Job) -> tuple[str | None, str]:

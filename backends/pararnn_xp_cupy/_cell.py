@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pararnn_xp.plugin import ITEMSIZE, Program, Stages, derived, expand, render, unroll, with_jacobian
+from pararnn_xp.plugin import ITEMSIZE, DeviceRules, Program, derived, expand, render, unroll
 
 from ._arrays import Arrays, Signature
 from ._target import TARGET, block, c_type, fused
@@ -21,19 +21,19 @@ LIGHT_NUMBERS = 20  # The most that a light cell's thread keeps from step to ste
 @derived
 def steps_ahead(program: Program, linked: bool) -> int:
     """How many steps make a group, whose inputs are loaded together. A kernel that is `linked` has a Jacobian."""
-    whole = with_jacobian(program, False) if linked else program
-    graph = expand(unroll(whole, tuple(port.dtype for port in program.operands)).graph, TARGET)
+    whole = DeviceRules(program).with_jacobian() if linked else program
+    graph = expand(unroll(whole).graph, TARGET)
     size = sum(max(4, ITEMSIZE[graph.nodes[index].dtype]) for index in graph.with_role("input"))
-    operations = 1 + Stages(graph).operations + 4 * sum(port.width for port in program.results if port.role == "output")
+    operations = 1 + graph.phases().operations + 4 * sum(port.width for port in program.outputs)
     most = min(MAX_AHEAD, AHEAD_BYTES // max(size, 1), AHEAD_OPERATIONS // operations)
     return 1 << max(most, 1).bit_length() - 1
 
 
-class Cell:
+class ScalarCell:
     def __init__(self, program: Program, signature: Signature) -> None:
         operands, linked = len(signature.storage), signature.kernel != "sweep"
         self.guessed = range(len(program.operands), operands)
-        code = unroll(with_jacobian(program, bool(self.guessed)) if linked else program, signature.storage)
+        code = unroll(DeviceRules(program).with_jacobian(bool(self.guessed)) if linked else program, signature.storage)
         self.arrays = Arrays(program, signature)
         self.ports, self.ahead = self.arrays.ports, steps_ahead(program, linked)
         exact = sum(port.width for port in program.results)  # The Jacobian follows, whose last bits do not matter.
@@ -44,8 +44,8 @@ class Cell:
             role = self.ports[operands + result].role if operands + result < len(self.ports) else "jacobian"
             self.stores[role].append((index, operands + result, column))
 
-        self.stages = Stages(graph)
-        self.kept = self.stages.kept if len(self.stages.kept) <= MAX_KEPT else []
+        self.phases = graph.phases()
+        self.kept = self.phases.kept if len(self.phases.kept) <= MAX_KEPT else []
         self.counts: Counter[str] = Counter()
         self.slots = []  # The state's slots are kept in one array for each type.
         for index in graph.with_role("state"):
@@ -142,7 +142,7 @@ struct Cell {{
   INLINE Cell(const Words& words, const Layout& layout, const Place& place)
       : words(words), layout(layout), chunk(place.chunk) {{
     {block(self.arrays.located())}
-    {block(self.computed(self.stages.before if self.kept else [], self.kept))}
+    {block(self.computed(self.phases.before if self.kept else [], self.kept))}
     {block(f"fixed{index} = v{index};" for index in self.kept)}
   }}
   INLINE State first() const {{
@@ -164,7 +164,7 @@ struct Cell {{
     {block(f"const auto v{index} = {slot};" for index, slot in state)}
     {block(f"const auto v{index} = inputs.v{index};" for index in inputs)}
     {block(f"const auto v{index} = fixed{index};" for index in self.kept)}
-    {block(self.computed(self.stages.each_step if self.kept else range(len(graph.nodes)), graph.outputs))}
+    {block(self.computed(self.phases.each_step if self.kept else range(len(graph.nodes)), graph.outputs))}
     {block(f"{slot} = v{index};" for (index, _, _), slot in finals)}
     {block("if (stores) " + self.write(store, f"v{store[0]}") for store in stores["output"])}
     {block(f"terms.t{at} += v{index};" for at, (index, _, _) in enumerate(stores["total"]))}

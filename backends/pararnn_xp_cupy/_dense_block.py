@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from pararnn_xp.plugin import ITEMSIZE, Matrix, Product, Run, Stage, Staged, Units
+from pararnn_xp.plugin import ITEMSIZE, Matrix, Product, Run, Staged, Units
 
 from ._arrays import WARP
 
@@ -73,7 +73,7 @@ class _Touched:
         self.reads: dict[Run, int] = {}
         self.writes: dict[Run, int] = {}
 
-    def add(self, stage: Stage, threads: int) -> "_Touched":
+    def add(self, stage: Units | Product, threads: int) -> "_Touched":
         if isinstance(stage, Product):
             self.reads |= {Run("scratch", 0, stage.source + k): SEVERAL for k in range(stage.matrix.rows)}
             self.writes |= {Run("scratch", 0, stage.target + j): SEVERAL for j in range(stage.matrix.columns)}
@@ -90,7 +90,7 @@ class _Touched:
         return any(one[at] == SEVERAL or one[at] != other[at] for one, other in pairs for at in one.keys() & other)
 
 
-def barriers(step: Sequence[Stage], threads: int) -> set[int]:
+def barriers(step: Sequence[Units | Product], threads: int) -> set[int]:
     """The stages that must wait for the whole block, in a step that is repeated."""
     found, earlier = set(), _Touched()
     for at, stage in 2 * list(enumerate(step)):

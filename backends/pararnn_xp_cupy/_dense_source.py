@@ -1,6 +1,6 @@
 """Prints the struct `Cell` of a dense cell: one block's view of a program."""
 
-from pararnn_xp.plugin import Graph, Matrix, Product, Program, Run, Stage, Staged, Units, expand, render
+from pararnn_xp.plugin import Graph, Matrix, Product, Program, Run, Staged, Units, expand, render
 
 from ._arrays import Arrays, Signature
 from ._dense_block import Tiling, barriers, dense_threads, tilings
@@ -34,7 +34,7 @@ class DenseCell:
             return f"scratch[{at}]"
         return f"input{array}[{at}]" if array in self.inputs else self.arrays.value(self.types[array], array, at)
 
-    def stage(self, stage: Stage) -> list[str]:
+    def stage(self, stage: Units | Product) -> list[str]:
         if isinstance(stage, Product):
             at = self.staged.matrices.index(stage.matrix)
             return [f"weights{at}.multiply(scratch + {stage.source}, scratch + {stage.target});"]

@@ -2,11 +2,11 @@
 
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
 from pararnn_xp import InputError, Shooting
-from pararnn_xp.plugin import ITEMSIZE, Form, Job, Launcher, Program, Span, address, contiguous, edge_of, stage
+from pararnn_xp.plugin import ITEMSIZE, Form, Job, Program, Span, address, stage
 
 from ._arrays import WARP, Signature, with_guess
 from ._dense_block import ceil
@@ -23,15 +23,13 @@ def _layout(program: Program, span: Span, forms: tuple[Form, ...]) -> tuple[byte
     (chunks, *shape), arrays = address(program, span, forms)
     padding = max(0, MIN_RANK - len(shape))
     words = [prod(shape), *[1] * padding, *shape, chunks, span.steps]
-    for port, form, (offset, column, time, (chunk, *lanes)) in zip(
-        (*program.operands, *program.results), forms, arrays, strict=True
-    ):
+    for form, (offset, column, time, (chunk, *lanes), edge) in zip(forms, arrays, strict=True):
         if any(stride % ITEMSIZE[form.dtype] for stride in (column, time, chunk, *lanes)):
             raise InputError(
                 f"A CUDA array of {form.dtype} has the strides {form.strides}, which the device cannot read."
             )
         if form.shape is not None:
-            words += [offset, column, time, chunk, *[0] * padding, *lanes, *edge_of(program, span, port)]
+            words += [offset, column, time, chunk, *[0] * padding, *lanes, *edge]
     return struct.pack(f"{len(words)}q", *words), len(shape) + padding
 
 
@@ -47,12 +45,12 @@ def compile_ahead(device: Device, program: Program, operands: Sequence[Form], ke
         if form.shape and port.role == "input"
     ]
     steps = max(timed, default=1)
-    forms = [*operands, *(contiguous((steps, program.extent(port)), port.dtype) for port in program.results)]
+    forms = [*operands, *(Form.contiguous((steps, program.extent(port)), port.dtype) for port in program.results)]
     for kernel in kernels:
         _kernel(device, program, Signature.of(kernel, program, forms, steps, MIN_RANK))
 
 
-def sweep_launcher(device: Device, program: Program, span: Span, forms: tuple[Form, ...]) -> Launcher:
+def sweep_launcher(device: Device, program: Program, span: Span, forms: tuple[Form, ...]) -> Callable[[bytes], None]:
     """The launcher writes the loop's status too, if it is given an address for it."""
     layout, rank = _layout(program, span, forms)
     kernel = _kernel(device, program, Signature.of("sweep", program, forms, span.length, rank))
@@ -66,11 +64,11 @@ def sweep_launcher(device: Device, program: Program, span: Span, forms: tuple[Fo
     return lambda words: kernel.launch(blocks, threads, (words[:size], layout, words[size : size + 8] or NULL))
 
 
-def shooting_launcher(device: Device, job: Job, forms: tuple[Form, ...]) -> Launcher:
+def shooting_launcher(device: Device, job: Job, forms: tuple[Form, ...]) -> Callable[[bytes], None]:
     program, method, largest = job.program, job.method, Grid.of(job, device.multiprocessors)
     assert isinstance(method, Shooting)
     extended = with_guess(program, len(forms) - len(program.results))
-    layout, rank = _layout(extended, Span.whole(job.batch, job.steps), forms)
+    layout, rank = _layout(extended, job.span, forms)
     kernel = _kernel(device, program, Signature.of(largest.kernel, program, forms, job.steps, rank))
     grid = Grid.of(job, device.multiprocessors, kernel.resident_blocks(largest.threads))
     schedule = struct.pack("5q", grid.chunk, grid.width, grid.blocks, method.max_iters, method.patience)

@@ -2,26 +2,10 @@
 
 from importlib.resources import files
 
-from pararnn_xp.plugin import (
-    PROGRESS,
-    SHOOTING_SLACK,
-    Link,
-    Program,
-    Staged,
-    derived,
-    expand,
-    is_affine,
-    is_continuous,
-    render,
-    rule,
-    slack,
-    stage,
-    twin_rule,
-    unroll,
-)
+from pararnn_xp.plugin import DeviceRules, Program, Staged, derived, expand, render, stage, unroll
 
 from ._arrays import Arrays, Signature
-from ._cell import Cell
+from ._cell import ScalarCell
 from ._dense_block import blocks_each
 from ._dense_source import DenseCell
 from ._grid import block_threads, marks
@@ -30,7 +14,7 @@ from ._target import TARGET, block, c_type
 
 def _function(name: str, program: Program) -> str:
     """One of the rule's functions. It reads all of its arguments before it writes, so they may overlap."""
-    code = unroll(program, tuple(port.dtype for port in program.operands))
+    code = unroll(program)
     graph = expand(code.graph, TARGET)
     arguments = [f"const Real* in{at}" for at in range(len(program.operands))]
     arguments += [f"Real* out{at}" for at in range(len(program.results))]
@@ -52,22 +36,22 @@ def _header(arrays: Arrays, threads: int) -> str:
 
 def _iteration(program: Program, functions: dict[str, Program]) -> str:
     """What a kernel needs to iterate by a rule."""
-    constants = f"constexpr int MARKS = {marks(program)};\nconstexpr float PROGRESS = {PROGRESS};\n"
+    constants = f"constexpr int MARKS = {marks(program)};\nconstexpr float PROGRESS = {DeviceRules.progress};\n"
     return constants + "".join(_function(*each) for each in functions.items()) + _read("teams")
 
 
-def _small(program: Program, signature: Signature) -> list[str]:
-    cell = Cell(program, signature)
+def _scalar(program: Program, signature: Signature) -> list[str]:
+    cell = ScalarCell(program, signature)
     parts = [_header(cell.arrays, block_threads(program, signature.kernel)), cell.source(), _read("loop")]
     if signature.kernel == "sweep":
         return [*parts, _read("sweep")]
-    dtype = program.state[0].dtype
+    dtype, rules = program.state[0].dtype, DeviceRules(program)
     constants = (
-        f"using Real = {c_type(dtype)};\nconstexpr int SLOTS = {program.slots}, LINK = {Link.width(program.slots)};\n"
-        f"constexpr float SLACK = {slack(program, SHOOTING_SLACK)};\n"
-        f"constexpr bool STARTS_WELL = {int(bool(cell.guessed) or is_affine(program))};\n"
+        f"using Real = {c_type(dtype)};\nconstexpr int SLOTS = {program.slots}, LINK = {rules.link_width};\n"
+        f"constexpr float SLACK = {rules.slack};\n"
+        f"constexpr bool STARTS_WELL = {int(bool(cell.guessed) or program.is_affine)};\n"
     )
-    return [*parts, constants, _iteration(program, rule(program.slots, dtype)), _read("links", signature.kernel)]
+    return [*parts, constants, _iteration(program, rules.on_links()), _read("links", signature.kernel)]
 
 
 def _dense(program: Program, staged: Staged, signature: Signature) -> list[str]:
@@ -76,11 +60,11 @@ def _dense(program: Program, staged: Staged, signature: Signature) -> list[str]:
     parts = [_header(cell.arrays, cell.threads), constants, _read("dense"), cell.source(), _read("dense_loop")]
     if signature.kernel == "sweep":
         return [*parts, _read("dense_sweep")]
-    return [*parts, _iteration(program, twin_rule(staged.dtype, is_continuous(program))), _read("relaxation")]
+    return [*parts, _iteration(program, DeviceRules(program).on_twins()), _read("relaxation")]
 
 
 @derived
 def source(program: Program, signature: Signature) -> str:
     """The kernel that the signature names."""
     staged = stage(program, signature.storage[: len(program.operands)])
-    return "".join(_dense(program, staged, signature) if staged else _small(program, signature))
+    return "".join(_dense(program, staged, signature) if staged else _scalar(program, signature))

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from pararnn_xp.plugin import FLOATS, Graph, Node, Target, Tracer
+from pararnn_xp.plugin import Graph, Node, Target, Tracer
 
 _TYPES = {"bool": "bool", "float16": "Half", "bfloat16": "BFloat", "float32": "float", "float64": "double"}
 _INTEGERS = {"8": "char", "16": "short", "32": "int", "64": "long long"}
@@ -35,6 +35,10 @@ _EXPRESSIONS = {
     "subtract_from_product": "fma({0}, {1}, -{2})",
     "subtract_product": "fma(-{0}, {1}, {2})",
 }
+_FUNCTIONS = (  # Of CUDA's library, or of the prelude.
+    "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh exp expm1 fast_reciprocal floor fma fmod hypot log "
+    "log10 log1p log2 nextafter pow signbit sin sinh sqrt tan tanh trunc"
+).split()
 # Signed overflow is undefined in C++, so integers that may wrap are computed in an unsigned type, `U`.
 _FOR_INTEGERS = {
     "add": "{U}({0}) + {U}({1})",
@@ -58,7 +62,7 @@ def c_type(dtype: str) -> str:
 
 
 def _literal(value: Any, dtype: str) -> str:
-    if dtype not in FLOATS:
+    if "float" not in dtype:
         return f"{int(value)}LL"
     if math.isfinite(value):
         return value.hex() + "f" * (dtype != "float64")
@@ -68,19 +72,21 @@ def _literal(value: Any, dtype: str) -> str:
 def _statement(node: Node, name: str, args: list[str], types: list[str]) -> str:
     if node.op == "const":
         expression = _literal(node.attr, node.dtype)
+    elif node.op in _FUNCTIONS and "float" in types[0]:
+        expression = f"{node.op}({', '.join(args)})"
     elif node.op == "bitwise_invert" and node.dtype == "bool":
         expression = f"!{args[0]}"
     else:
-        template = (types[0] not in FLOATS and _FOR_INTEGERS.get(node.op)) or _EXPRESSIONS.get(node.op)
+        template = ("float" not in types[0] and _FOR_INTEGERS.get(node.op)) or _EXPRESSIONS[node.op]
         unsigned = f"static_cast<{c_type('uint64' if '64' in node.dtype else 'uint32')}>"
-        expression = template.format(*args, U=unsigned) if template else f"{node.op}({', '.join(args)})"
+        expression = template.format(*args, U=unsigned)
     return f"const auto {name} = static_cast<{c_type(node.dtype)}>({expression});"
 
 
 def _sigmoid(xp: Any, x: Tracer) -> Tracer:
     """The exponential never overflows, so the lower tail is accurate, and a fast reciprocal is safe."""
     decay = xp.exp(-abs(x))
-    upper = 1 / (1 + decay) if x.type == "float64" else x.tape.elementwise("fast_reciprocal", 1 + decay)
+    upper = 1 / (1 + decay) if x.type == "float64" else x.tape.instruction("fast_reciprocal", 1 + decay)
     return xp.where(x < 0, decay * upper, upper)
 
 
@@ -94,7 +100,7 @@ def fused(graph: Graph, exact: int) -> Graph:
     for index, node in reversed(list(enumerate(nodes))):
         if index in needed:
             needed.update(node.args)
-        elif node.op in _FUSIONS and node.dtype in FLOATS:
+        elif node.op in _FUSIONS and "float" in node.dtype:
             for side, arg in enumerate(node.args):
                 if nodes[arg].op == "multiply":
                     nodes[index] = node._replace(

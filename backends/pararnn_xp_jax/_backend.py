@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pararnn_xp as px
-from pararnn_xp.plugin import Array, Backend, Capabilities, Implicit, Job, Shape, dtype_name
+from pararnn_xp.plugin import Array, Backend, Capabilities, Implicit, Job, Shape
 
 from ._callback import is_left_to_xla, kernel_call, planner
 from ._primitive import Binding
@@ -79,7 +79,7 @@ class JaxBackend(Binding):
 
     @classmethod
     def adopt(cls, array: Array, source: type[Backend], device: Any = None) -> Array:
-        if jax.dtypes.canonicalize_dtype(name := dtype_name(array.dtype)) != name and "int" not in name:
+        if jax.dtypes.canonicalize_dtype(name := str(array.dtype).rpartition(".")[2]) != name and "int" not in name:
             raise px.BackendError(f"JAX would round this {name} array. Set `jax_enable_x64`, or pass float32.")
         shared = source.is_on_gpu(array)
         return jax.device_put(jnp.from_dlpack(array) if shared else source.to_numpy(array), device, may_alias=False)
@@ -126,14 +126,12 @@ class JaxBackend(Binding):
         result, back = jax.vjp(function, state)
         return jax.vmap(lambda seed: back(typed_like(seed, jax.typeof(result))))(seeds)[0]
 
-    def run(
-        self, job: Job, operands: Sequence[Array], guess: Sequence[Array] = (), outputs: Sequence[Array] | None = None
-    ) -> list[Array]:
+    def run(self, job: Job, operands: Sequence[Array], guess: Sequence[Array] = (), outputs: Any = None) -> list[Array]:
         resolved = self.resolve(job)  # So that a method that cannot work raises here, not when it is compiled.
         if not job.program.graph.opaque:
             return super().run(job, operands, guess)
         if isinstance(resolved.method, px.Sequential):
-            return Backend.run(self, resolved, operands)
+            return self.run_solvers(resolved, operands)
         return _solve_implicitly(Implicit(self, resolved, operands, guess))
 
     def runner(self, job: Job) -> Backend:

@@ -1,7 +1,6 @@
 """A batch that is sharded under `jit`. Each device solves its own sequences, where XLA would gather them all."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -10,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 
-from pararnn_xp.plugin import Array, Job, Shape, result_types
+from pararnn_xp.plugin import Array, Job, Shape
 
-Solve = Callable[[Job, Sequence[Array]], list[Array]]
+SolveJob = Callable[[Job, Sequence[Array]], list[Array]]
 
 
 def _batch_axes(job: Job, arrays: Sequence[Any]) -> list[list[int | None]]:
@@ -30,7 +29,7 @@ def _specs(axes: Sequence[Sequence[int | None]], names: Sequence[Any]) -> tuple[
     return tuple(jax.P(*[None if axis is None else names[axis] for axis in each]) for each in axes)
 
 
-def _each_device(solve: Solve, job: Job, batch: Shape) -> Callable[..., list[Array]]:
+def _each_device(solve: SolveJob, job: Job, batch: Shape) -> Callable[..., list[Array]]:
     """Solves a part of the batch. Its status is repeated for each sequence, so that it is sharded like the rest."""
 
     def part(*arrays: Array) -> list[Array]:
@@ -51,7 +50,7 @@ def _merged(results: Sequence[Array]) -> list[Array]:
 
 def is_explicit(array: Array) -> bool:
     """Whether the array's type says that it is sharded."""
-    kind = getattr(array, "aval", None)  # `jax.typeof` is slower, and this is asked at every call.
+    kind = jax.typeof(array) if isinstance(array, jax.Array) else None
     return kind is not None and not kind.sharding.mesh.empty and any(kind.sharding.spec)
 
 
@@ -61,7 +60,7 @@ def whole_sequences(inputs: Array) -> Array:
     return jax.reshard(inputs, sharding.update(spec=jax.P(*sharding.spec[: inputs.ndim - 2])))
 
 
-def across_explicit_axes(solve: Solve, job: Job, arrays: Sequence[Array]) -> list[Array]:
+def across_explicit_axes(solve: SolveJob, job: Job, arrays: Sequence[Array]) -> list[Array]:
     """Each axis of the batch is sharded as in the first array that shards it. Nothing else is."""
     names: list[Any] = [None] * len(job.batch)
     given = _batch_axes(job, arrays)
@@ -89,19 +88,6 @@ def across_explicit_axes(solve: Solve, job: Job, arrays: Sequence[Array]) -> lis
 # ---- Automatic axes, which the compiler settles
 
 
-def needs_devices(primitive: Any) -> None:
-    """`custom_partitioning` must know the devices. JAX has no public way to ask; without it the batch is gathered."""
-    with suppress(ImportError):
-        from jax._src.dispatch import prim_requires_devices_during_lowering
-
-        prim_requires_devices_during_lowering.add(primitive)
-
-
-def can_split(module: Any, job: Job) -> bool:
-    devices = getattr(module.axis_context, "device_assignment", None) or ()
-    return len(devices) > 1 and prod(job.batch) > 1 and module.axis_context.abstract_mesh is not None
-
-
 def _mesh_axes(mesh: Any, sharding: Any, batch: Shape) -> list[Any]:
     """For each axis of the batch, the mesh's axes that the compiler's `sharding` splits it along, evenly.
 
@@ -117,10 +103,10 @@ def _mesh_axes(mesh: Any, sharding: Any, batch: Shape) -> list[Any]:
     return found
 
 
-def split_by_compiler(solve: Solve, job: Job, arrays: Sequence[Array]) -> list[Array]:
+def split_by_compiler(solve: SolveJob, job: Job, arrays: Sequence[Array]) -> list[Array]:
     rank, given = len(job.batch), _batch_axes(job, arrays)
     lead = [None if size == 1 else axis for axis, size in enumerate(job.batch)]
-    made = [[*lead, *[None] * (len(shape) - rank)] for shape, _ in result_types(job)[:-1]] + [[*lead, None]]
+    made = [[*lead, *[None] * (len(shape) - rank)] for shape, _ in job.result_types()[:-1]] + [[*lead, None]]
 
     def partition(mesh: Any, _: Any, results: Any) -> tuple[Any, ...]:
         names = _mesh_axes(mesh, results[-1].sharding, job.batch)

@@ -10,29 +10,18 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from pararnn_xp import Auto
-from pararnn_xp.plugin import (
-    Array,
-    Buffer,
-    Form,
-    Job,
-    KernelBackend,
-    Program,
-    Shape,
-    Span,
-    contiguous,
-    is_affine,
-    kernels_for,
-)
+from pararnn_xp.plugin import Array, Buffer, Form, Job, KernelBackend, Program, Shape, Span, kernels_for
 
-Call = Callable[..., list[Array]]
-CALLBACK_WORK = 150_000  # Operations on single numbers.
+from ._private import add_buffer_callback
+
+KernelCall = Callable[..., list[Array]]
+CALLBACK_WORK = 150_000  # XLA does about this many operations on single numbers while a callback starts.
 FEW_STEPS = 8
-_TARGETS = {"cpu": "xla_buffer_python_cpu_callback", "cuda": "xla_buffer_python_gpu_callback"}
 
 
 @lru_cache(maxsize=4096)
 def _form(shape: Shape, dtype: Any) -> Form:
-    return contiguous(shape, np.dtype(dtype).name)
+    return Form.contiguous(shape, np.dtype(dtype).name)
 
 
 def _buffers(kernels: KernelBackend, arrays: Sequence[Any], platform: str) -> list[Buffer]:
@@ -69,7 +58,7 @@ def is_left_to_xla(job: Job, platform: str) -> bool:
     XLA rounds differently, which a longer nonlinear run could amplify until it parted from the other methods' result.
     """
     work = prod(job.batch) * job.steps * job.program.channels * sum(node.size for node in job.program.graph.nodes)
-    small = platform == "cpu" and work < CALLBACK_WORK and (job.steps <= FEW_STEPS or is_affine(job.program))
+    small = platform == "cpu" and work < CALLBACK_WORK and (job.steps <= FEW_STEPS or job.program.is_affine)
     return isinstance(job.method, Auto) and (job.steps == 1 or small)
 
 
@@ -83,7 +72,7 @@ def _planned(job: Job, platform: str) -> tuple[Job, list[jax.ShapeDtypeStruct]] 
 
 
 @lru_cache(maxsize=1024)
-def kernel_call(job: Job, platform: str) -> Call | None:
+def kernel_call(job: Job, platform: str) -> KernelCall | None:
     """The job as a function of its operands and any guess, or None if it has no kernels on the platform."""
     if (planned := _planned(job, platform)) is None:
         return None
@@ -91,7 +80,7 @@ def kernel_call(job: Job, platform: str) -> Call | None:
     return lambda *arrays: call(*arrays)[: len(job.program.results) + 1]
 
 
-def later_calls(module: Any, job: Job, platform: str, count: int) -> Callable[[Job], Call | None]:
+def later_calls(module: Any, job: Job, platform: str, count: int) -> Callable[[Job], KernelCall | None]:
     """`kernel_call`, on `count` arrays, for a part of the batch whose size is settled when `module` is compiled.
 
     No callback can be added by then, so this adds one now, which reads the batch off its first result.
@@ -103,14 +92,12 @@ def later_calls(module: Any, job: Job, platform: str, count: int) -> Callable[[J
         _fill(planned[0], platform, context, buffers[count:], *buffers[:count])
         return ()
 
-    def call_for(part: Job) -> Call | None:
+    def call_for(part: Job) -> KernelCall | None:
         if (planned := _planned(part, platform)) is None:
             return None
-        call = jax.ffi.ffi_call(_TARGETS[platform], planned[1])
-        return lambda *arrays: list(call(*arrays, index=index))[: len(job.program.results) + 1]
+        return lambda *arrays: list(call(planned[1], *arrays))[: len(job.program.results) + 1]
 
-    index = np.uint64(len(module.host_callbacks))
-    module.add_host_callback(fill)
+    call = add_buffer_callback(module, fill, platform)
     return call_for
 
 

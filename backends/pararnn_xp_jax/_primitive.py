@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import jax
@@ -9,19 +10,20 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from pararnn_xp.plugin import Array, Job, Method, Shape, jvp, result_types, stored_states, vjp, vmap, with_results
+from pararnn_xp.plugin import Array, Job, Method, Shape, jvp, vjp, vmap
 
-from ._batch import across_explicit_axes, can_split, is_explicit, needs_devices, split_by_compiler, whole_sequences
+from ._batch import across_explicit_axes, is_explicit, split_by_compiler, whole_sequences
 from ._callback import kernel_call, later_calls, planner
-from ._core import Core
+from ._control_flow import LaxBackend
+from ._private import has_several_devices, lower_with_devices
 from ._semantics import permissive
-from ._shard import ArrayDriver, Axis, Shard, Varying, as_arrays, typed_like, varying, varying_axes
+from ._shard import ArrayBorrower, Axis, Shard, Varying, as_arrays, typed_like, varying, varying_axes
 
 solve_p = Primitive("pararnn_xp_solve")
 solve_p.multiple_results = True
 
 
-class Binding(Core):
+class Binding(LaxBackend):
     """Runs a job by binding the primitive.
 
     With an `axis` of `shard_map`, the job is one stretch of a longer one. The state is then read from the first
@@ -36,18 +38,14 @@ class Binding(Core):
         binding.axis = axis
         return binding
 
-    def execute(
-        self, trace: Any, method: Method, batch: Shape, steps: int, leaves: Sequence[Any], guess: Sequence[Array]
-    ) -> list[Array]:
+    def execute(self, trace: Any, method: Method, batch: Shape, steps: int, leaves: Any, guess: Any) -> list[Array]:
         leaves = list(leaves)
         for source in trace.sources:  # A hoisted product merges time with the batch, which its sharding must allow.
             if source.timed and is_explicit(leaves[source.leaf]):
                 leaves[source.leaf] = whole_sequences(leaves[source.leaf])
         return super().execute(trace, method, batch, steps, leaves, guess)
 
-    def run(
-        self, job: Job, operands: Sequence[Array], guess: Sequence[Array] = (), outputs: Sequence[Array] | None = None
-    ) -> list[Array]:
+    def run(self, job: Job, operands: Sequence[Array], guess: Sequence[Array] = (), outputs: Any = None) -> list[Array]:
         return self.bind(job, [*as_arrays(job.program, operands), *map(jax.lax.stop_gradient, guess)])
 
     def can_merge_batch(self, array: Array) -> bool:
@@ -66,14 +64,7 @@ class Binding(Core):
                 arrays[port.edge] = Shard(self.axis).halo(arrays[at], arrays[port.edge], port.lag < 0)
         return solve_p.bind(*arrays, job=job, axis=self.axis)
 
-    def loop(
-        self,
-        body: Callable[[Any, Any], tuple[Any, Any]],
-        carry: Any,
-        inputs: Sequence[Array],
-        steps: int,
-        reverse: bool,
-    ) -> tuple[Any, list[Array]]:
+    def loop(self, body: Any, carry: Any, inputs: Sequence[Array], steps: int, reverse: bool) -> tuple[Any, Any]:
         """For a step that cannot be traced. On a mesh, its first state must be sharded as its later ones are."""
         if not jax.sharding.get_abstract_mesh().empty:
             later = jax.make_jaxpr(lambda: body(carry, [x[0] for x in inputs])[0])().out_avals
@@ -88,9 +79,9 @@ class Binding(Core):
 def _compute(job: Job, arrays: Sequence[Array], platform: str | None, call_for: Any = None) -> list[Array]:
     call = platform and (call_for(job) if call_for else kernel_call(job, platform))
     operands = len(job.program.operands)
-    # While XLA is splitting a batch, which is when there is a `call_for`, a driver's callbacks cannot be added.
+    # While XLA is splitting a batch, which is when there is a `call_for`, the sweeps' callbacks cannot be added.
     if call and not call_for and (kernels := planner(platform)) and kernels.allocates_in_fill(job):
-        return ArrayDriver(platform).run(kernels.resolve(job), arrays[:operands], arrays[operands:])
+        return ArrayBorrower(platform).run(kernels.resolve(job), arrays[:operands], arrays[operands:])
     if call:
         return call(*arrays)
     return Varying(platform=platform or "other").run(job, arrays[:operands], arrays[operands:])
@@ -101,7 +92,12 @@ def _lower(context: Any, *values: Any, job: Job, axis: Axis, platform: str | Non
     def compute(*arrays: Array) -> list[Array]:
         if axis:
             return Shard(axis, platform, partial(_compute, platform=platform)).solve(job, arrays)
-        if platform and can_split(context.module_context, job) and kernel_call(job, platform):
+        if (
+            platform
+            and has_several_devices(context.module_context)
+            and prod(job.batch) > 1
+            and kernel_call(job, platform)
+        ):
             call_for = later_calls(context.module_context, job, platform, len(arrays))
             return split_by_compiler(partial(_compute, platform=platform, call_for=call_for), job, arrays)
         return _compute(job, arrays, platform)
@@ -116,7 +112,7 @@ def _result_types(*arrays: Any, job: Job, axis: Axis) -> list[Any]:
     whole = jax.NamedSharding(mesh, jax.P())
     return [
         jax.core.ShapedArray(shape, jnp.dtype(dtype), sharding=whole, manual_axis_type=kind)
-        for (shape, dtype), kind in zip(result_types(job), kinds, strict=True)
+        for (shape, dtype), kind in zip(job.result_types(), kinds, strict=True)
     ]
 
 
@@ -124,7 +120,7 @@ def _result_types(*arrays: Any, job: Job, axis: Axis) -> list[Any]:
 def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, job: Job, axis: Axis) -> tuple[list[Array], list[Any]]:
     results, operands = solve_p.bind(*arrays, job=job, axis=axis), len(job.program.operands)
     seeds = [None if type(seed) is ad.Zero or seed.dtype == jax.dtypes.float0 else seed for seed in tangents[:operands]]
-    found = [*jvp(Binding.along(axis), job, arrays[:operands], stored_states(job, results), seeds), None]
+    found = [*jvp(Binding.along(axis), job, arrays[:operands], job.stored_states(results), seeds), None]
     return results, [
         ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else t for x, t in zip(results, found, strict=True)
     ]
@@ -155,7 +151,7 @@ def _prune(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
         return [False] * len(equation.invars), None
     kept = tuple(at for at, port in enumerate(job.program.results) if used[at] or port.role == "state")
     if len(kept) < len(job.program.results) and getattr(job.method, "finish", True):
-        params = equation.params | {"job": job._replace(program=with_results(job.program, kept))}
+        params = equation.params | {"job": job._replace(program=job.program.keeping(kept))}
         equation = equation.replace(outvars=[equation.outvars[at] for at in (*kept, -1)], params=params)
     return [True] * len(equation.invars), equation
 
@@ -172,7 +168,7 @@ def _eager(*arrays: Array, job: Job, axis: Axis) -> list[Array]:
 
 solve_p.def_impl(_eager)
 solve_p.def_abstract_eval(_result_types)
-needs_devices(solve_p)
+lower_with_devices(solve_p)
 ad.primitive_jvps[solve_p] = _jvp
 ad.primitive_transposes[solve_p] = _transpose
 partial_eval.dce_rules[solve_p] = _prune

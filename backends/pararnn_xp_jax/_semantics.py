@@ -8,7 +8,9 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from pararnn_xp.plugin import Array, Kinks, Mode, Semantics
+from pararnn_xp.plugin import Array, Semantics
+
+from ._private import is_jaxs_own
 
 _CUSTOM = "it uses a custom derivative"
 
@@ -20,17 +22,12 @@ def permissive() -> Iterator[None]:
         yield
 
 
-def _is_jaxs_own(equation: Any) -> bool:
-    """Of a `custom_jvp`. Those of JAX's own functions, such as `relu`, are the true derivatives."""
-    return equation.params["jvp_jaxpr_fun"].debug_info.func_src_info.partition(" at ")[2].startswith(jax.__path__[0])
-
-
 def _control_in(jaxpr: Any) -> str | None:
     for equation in jaxpr.eqns:
         name, found = equation.primitive.name, None
         if name == "stop_gradient":
             found = "it stops a gradient"
-        elif name.startswith("custom_vjp") or (name.startswith("custom_jvp") and not _is_jaxs_own(equation)):
+        elif name.startswith("custom_vjp") or (name.startswith("custom_jvp") and not is_jaxs_own(equation)):
             found = _CUSTOM
         elif not name.startswith("custom_jvp"):
             found = next(filter(None, map(_control_in, jaxprs_in_params(equation.params))), None)
@@ -47,12 +44,12 @@ class JaxSemantics(Semantics):
         return permissive()
 
     @staticmethod
-    def kinks() -> Kinks:
-        return Kinks(abs_at_zero=1, even_ties=True)
+    def kinks() -> Any:
+        return Semantics.kinks()._replace(abs_at_zero=1, even_ties=True)
 
     @staticmethod
-    def mode() -> Mode:
-        return Mode(False, (jax.enable_x64.value, jax.default_matmul_precision.value))
+    def mode() -> tuple[bool, Any]:
+        return False, (jax.enable_x64.value, jax.default_matmul_precision.value)
 
     @staticmethod
     def is_unreadable(value: Any) -> bool:

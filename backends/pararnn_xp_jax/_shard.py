@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 
 from pararnn_xp.distributed import Rank
-from pararnn_xp.plugin import Array, Driver, Job, Program, Shape, Span
+from pararnn_xp.plugin import Array, Borrower, Job, Program, Span
 
 from ._callback import planner, sweep_call
-from ._core import Core
+from ._control_flow import LaxBackend
 
 Axis = tuple[Hashable, ...]  # The mesh's axes that time is shared out along, if any.
 
@@ -49,17 +49,10 @@ def _loosened(tree: Any) -> Any:
     return varying(tree, jax.sharding.get_abstract_mesh().manual_axes)
 
 
-class Varying(Core):
+class Varying(LaxBackend):
     """For lowering, when types no longer matter: all that control flow carries varies along every axis."""
 
-    def loop(
-        self,
-        body: Callable[[Any, Any], tuple[Any, Any]],
-        carry: Any,
-        inputs: Sequence[Array],
-        steps: int,
-        reverse: bool,
-    ) -> tuple[Any, list[Array]]:
+    def loop(self, body: Any, carry: Any, inputs: Sequence[Array], steps: int, reverse: bool) -> tuple[Any, Any]:
         return super().loop(lambda *args: _loosened(body(*args)), _loosened(carry), inputs, steps, reverse)
 
     def while_loop(self, condition: Callable[[Any], Array], body: Callable[[Any], Any], carry: Any) -> Any:
@@ -69,18 +62,16 @@ class Varying(Core):
         return super().cond(condition, lambda: _loosened(then()), lambda: _loosened(otherwise()))
 
 
-class ArrayDriver(Driver, Varying):
+class ArrayBorrower(Borrower, Varying):
     def __init__(self, platform: str | None) -> None:
         super().__init__(platform=platform or "other")
         self.kernels = planner(platform)
 
-    def launch(
-        self, program: Program, span: Span, operands: Sequence[Array], results: Sequence[Array | tuple[Shape, str]]
-    ) -> list[Array]:
+    def launch(self, program: Program, span: Span, operands: Sequence[Array], results: Sequence[Any]) -> list[Array]:
         return sweep_call(program, span, as_arrays(program, operands), results, self.platform)
 
 
-class Shard(Rank, ArrayDriver):
+class Shard(Rank, ArrayBorrower):
     """`compute(job, arrays)` solves a job on this device alone."""
 
     def __init__(self, axis: Axis, platform: str | None = None, compute: Any = None) -> None:

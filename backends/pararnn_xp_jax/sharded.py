@@ -9,7 +9,7 @@ from jax import lax
 
 import pararnn_xp as px
 from pararnn_xp.distributed import Stretch
-from pararnn_xp.plugin import LOOP_STATUS, Method
+from pararnn_xp.plugin import Method
 
 from ._primitive import Binding
 from ._semantics import permissive
@@ -47,11 +47,11 @@ def solve(
     stretch, shard = Stretch(step, h0, xs, params, method=method, backend="jax", **options), Shard(axis)
     job, parts = stretch.job, len(stretch.job.program.state)
     shard.resolve(job)  # So that a method that cannot work raises here, not when it is compiled.
-    operands = stretch.operands(shard.index * job.steps, shard.size * job.steps)
+    operands = stretch.job_operands(shard.index * job.steps, shard.size * job.steps)
     results = Binding.along(axis if job.steps else ()).run(job, operands, stretch.guess)
     if job.steps:  # The last device has the final state, and the others zeros.
         results[:parts] = [lax.psum(part, axis).astype(part.dtype) for part in results[:parts]]
     else:
         results[:parts] = map(jnp.broadcast_to, operands[:parts], [part.shape for part in results[:parts]])
-        results[-1] = jnp.array(LOOP_STATUS, jnp.float32)
+        results[-1] = shard.loop_status()
     return stretch.solution(results)

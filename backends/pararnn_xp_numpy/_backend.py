@@ -1,9 +1,11 @@
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from importlib.util import find_spec
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,20 +13,17 @@ import numpy as np
 from pararnn_xp import Sequential, Shooting
 from pararnn_xp.plugin import (
     ITEMSIZE,
-    LOOP_STATUS,
     Array,
+    Backend,
     Buffer,
     Capabilities,
     Form,
     Job,
     KernelBackend,
-    Launcher,
     Method,
     Program,
     Shape,
     Span,
-    has_kernel,
-    iteration_programs,
     stage,
 )
 
@@ -38,11 +37,13 @@ from ._memory import HUGE_BYTES, address_of, aligned, prefer_huge_pages, viewed
 from ._target import LANES
 from ._threads import thread_count
 
-_LOOP_STATUS = np.array(LOOP_STATUS, np.float32).tobytes()
+MIN_ALIGNED = 2**14  # Elements. A smaller array is not worth the microsecond that aligning it takes.
+_LOOP_STATUS = Backend(np, "cpu").loop_status().tobytes()
 
 
 class NumpyBackend(KernelBackend):
     capabilities = Capabilities("numpy", ("float16", "bfloat16", "float32", "float64"), kernels=True)
+    array_types, signature = (np.ndarray,), attrgetter("dtype", "shape", "strides")
 
     @classmethod
     def devices(cls) -> list[str]:
@@ -62,21 +63,27 @@ class NumpyBackend(KernelBackend):
     lanes_wanted = staticmethod(_choice.lanes_wanted)
 
     def empty(self, shape: Shape, dtype: str) -> Array:
-        return np.empty(shape, dtype) if prod(shape) < 2**14 else aligned(shape, dtype)
+        return self.allocator(shape, dtype)()
+
+    def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
+        return (
+            partial(np.empty, shape, np.dtype(dtype)) if prod(shape) < MIN_ALIGNED else partial(aligned, shape, dtype)
+        )
 
     def fill(self, job: Job, operands: Sequence[Any], guess: Sequence[Buffer], results: Sequence[int]) -> None:
-        if 32 * prod(job.batch) * job.steps * job.program.channels * job.program.slots >= HUGE_BYTES:  # A quick bound.
+        states = prod(job.batch) * job.steps * job.program.channels * job.program.slots
+        if 32 * states >= HUGE_BYTES:  # A result seldom has over 32 bytes for each number of a state.
             for address, (shape, dtype) in zip(results, self.filled_types(job), strict=True):
                 prefer_huge_pages(address, prod(shape) * ITEMSIZE[dtype])
         super().fill(job, operands, guess, results)
 
-    def launcher(self, program: Program, span: Span, forms: tuple[Form, ...]) -> Launcher:
+    def launcher(self, program: Program, span: Span, forms: tuple[Form, ...]) -> Callable[[bytes], None]:
         return (dense_launcher if stage(program) else make_launcher)(program, span, forms)
 
-    def solver(self, job: Job, forms: tuple[Form, ...]) -> Launcher | None:
+    def solver(self, job: Job, forms: tuple[Form, ...]) -> Callable[[bytes], None] | None:
         if not isinstance(job.method, Sequential):
             return None
-        sweep = self.launcher(job.program, Span.whole(job.batch, job.steps), forms)
+        sweep = self.launcher(job.program, job.span, forms)
 
         def solve(words: bytes) -> None:
             sweep(words)
@@ -85,14 +92,14 @@ class NumpyBackend(KernelBackend):
         return solve
 
     def choose(self, job: Job) -> Method:
-        if not has_kernel(job.program):
+        if not self.has_kernel(job.program):
             return super().choose(job)
         staged = stage(job.program)
-        method = _choice.dense_method(job, staged) if staged else _choice.small_method(job)
+        method = _choice.dense_method(job, staged) if staged else _choice.scalar_method(job)
         return method if self.has_kernels(job._replace(method=method)) else Sequential()
 
     def chunk(self, job: Job) -> int:
-        return _choice.chunk(job) if has_kernel(job.program) else super().chunk(job)
+        return _choice.chunk(job) if self.has_kernel(job.program) else super().chunk(job)
 
     def compile_ahead(self, program: Program, forms: Sequence[Form]) -> None:
         storage = tuple(form.dtype for form in forms)
@@ -103,9 +110,9 @@ class NumpyBackend(KernelBackend):
                 dense_kernel(twin, (*(port.dtype for port in twin.state), *others))
             return
         compile_ahead(program, storage, {LANES, narrow_width(program)})
-        if tracking := _choice.tracking(program):
-            compile_ahead(tracking, (tracking.state[0].dtype, *others))
-            for each in iteration_programs(program, Shooting())[1:]:  # Their params are Python floats.
+        if swept := _choice.swept_by_shooting(program):
+            compile_ahead(swept, (swept.state[0].dtype, *others))
+            for each in self.iteration_programs(program, Shooting())[1:]:  # Their params are Python floats.
                 compile_ahead(each, tuple("float64" if port.role == "param" else port.dtype for port in each.operands))
 
     def describe(self, job: Job) -> tuple[str | None, str]:

@@ -3,14 +3,13 @@
 from math import prod
 
 from pararnn_xp import Sequential, Shooting
-from pararnn_xp.plugin import Job, Method, Program, Staged, can_unroll, is_affine, iteration_programs, stage
+from pararnn_xp.plugin import Job, KernelBackend, Method, Program, Staged, stage
 
 from ._costs import chunks_time, dense_cycles, loop_time
 from ._dense_kernel import tile
 from ._target import LANES
 from ._threads import thread_count
 
-MAX_SHOOTING_SLOTS = 4  # A chunk's Jacobian costs the cube of this.
 PYTHON_CYCLES = 1e6  # That shooting spends between its sweeps.
 MIN_DENSE_CHUNK, MIN_DENSE_CYCLES = 512, 1e7
 
@@ -20,12 +19,12 @@ def lanes_wanted() -> int:
     return 2 * LANES * thread_count()
 
 
-def tracking(program: Program) -> Program | None:
+def swept_by_shooting(program: Program) -> Program | None:
     """What shooting would sweep, if that could ever beat the loop."""
-    if program.slots > MAX_SHOOTING_SLOTS or 2 * program.channels > lanes_wanted():
+    if not program.has_cheap_jacobian or 2 * program.channels > lanes_wanted():
         return None
-    swept = iteration_programs(program, Shooting())[0]
-    return swept if can_unroll(swept) and not stage(swept) else None
+    swept = KernelBackend.iteration_programs(program, Shooting())[0]
+    return swept if KernelBackend.can_unroll(swept) and not stage(swept) else None
 
 
 def _dense_chunks(job: Job) -> int:
@@ -35,7 +34,8 @@ def _dense_chunks(job: Job) -> int:
 def chunk(job: Job) -> int:
     if stage(job.program):
         return max(1, job.steps // max(2, _dense_chunks(job)))
-    lanes = lanes_wanted() // (2 if is_affine(job.program) else 1)  # It has no latency, and fewer streams are faster.
+    # An affine cell's step is too short to need a second vector to hide it, and fewer streams of memory are faster.
+    lanes = lanes_wanted() // (2 if job.program.is_affine else 1)
     size = max(1, job.steps // max(2, lanes // (prod(job.batch) * job.program.channels)))
     # An odd number of cache lines, so that the chunks' streams do not compete for one set of the cache.
     return size if size < 32 * LANES else size - (size + LANES) % (2 * LANES)
@@ -47,12 +47,12 @@ def dense_method(job: Job, staged: Staged) -> Method:
     return Shooting(patience=1, max_iters=3, trial=True) if chunks >= 4 and long else Sequential()
 
 
-def small_method(job: Job) -> Method:
+def scalar_method(job: Job) -> Method:
     loop = job.steps * loop_time(job.program, prod(job.batch))
-    if loop < PYTHON_CYCLES or not (swept := tracking(job.program)):
+    if loop < PYTHON_CYCLES or not (swept := swept_by_shooting(job.program)):
         return Sequential()
     one_pass = chunk(job) * chunks_time(swept, prod(job.batch) * (job.steps // chunk(job)))
-    if is_affine(job.program):  # The second pass is the last, and is short if the cell forgets.
+    if job.program.is_affine:  # The second pass is the last, and is short if the cell forgets.
         return Shooting(patience=1, max_iters=4) if loop > 1.5 * (PYTHON_CYCLES + one_pass) else Sequential()
     if loop > 2.2 * PYTHON_CYCLES + 5 * one_pass:  # A stall would cost little.
         return Shooting(patience=1, max_iters=8)

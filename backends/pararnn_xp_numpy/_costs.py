@@ -3,7 +3,7 @@
 from math import ceil
 from typing import NamedTuple
 
-from pararnn_xp.plugin import ITEMSIZE, Program, Staged, Stages, Units, derived, expand, unroll
+from pararnn_xp.plugin import ITEMSIZE, Program, Staged, Units, derived, expand, unroll
 
 from ._jit import host
 from ._target import LANES, TARGET
@@ -17,7 +17,7 @@ BYTE = 0.15  # To or from memory.
 _LATENCIES = {"bitcast": 0, "divide": 11, "fma": 4, "rarely": 0, "sqrt": 15}  # And 2.5 for the rest.
 
 
-class Step(NamedTuple):
+class StepCost(NamedTuple):
     """One step of a program, for one vector."""
 
     operations: int
@@ -31,16 +31,16 @@ class Step(NamedTuple):
 
 
 @derived
-def step_of(program: Program) -> Step:
-    code = unroll(program, tuple(port.dtype for port in program.operands))
+def step_cost(program: Program) -> StepCost:
+    code = unroll(program)
     graph = expand(code.graph, TARGET)
     ready: dict[int, float] = {}
     for index in sorted(graph.dependents(graph.with_role("state"))):
         node = graph.nodes[index]
         ready[index] = max((ready.get(arg, 0) + _LATENCIES.get(node.op, 2.5) for arg in node.args), default=0)
     roles = [program.results[result].role for result, _ in code.stores]
-    return Step(
-        Stages(graph).operations + 3 * roles.count("total"),
+    return StepCost(
+        graph.phases().operations + 3 * roles.count("total"),
         max((ready.get(index, 0) for index in graph.outputs[: program.slots]), default=0) + FRAME_LATENCY,
         len(graph.with_role("input")) + roles.count("output"),
         max(4, ITEMSIZE[program.results[0].dtype]),
@@ -49,7 +49,7 @@ def step_of(program: Program) -> Step:
 
 def wide_cycles(program: Program, lanes: int) -> float:
     """A step of so many lanes, in full vectors. Where the channels do not fill one, they are staged."""
-    step, channels = step_of(program), program.channels
+    step, channels = step_cost(program), program.channels
     if channels >= LANES:
         return lanes / channels * ceil(channels / LANES) * step.cycles(LANES)
     return ceil(lanes / LANES) * (step.cycles(LANES) + step.columns * min(ITEMS, RUN * ceil(LANES / channels)))
@@ -57,7 +57,7 @@ def wide_cycles(program: Program, lanes: int) -> float:
 
 def narrow_width(program: Program) -> int:
     """In a narrow kernel a vector is one sequence's channels, or one of them, so that nothing need be staged."""
-    step = step_of(program)
+    step = step_cost(program)
     if program.channels >= LANES or step.operations - 4 * step.columns > MAX_NARROW_OPERATIONS:
         return LANES
     ports = [port for port in (*program.operands, *program.results) if port.role in ("input", "output")]
@@ -68,11 +68,11 @@ def loop_cycles(program: Program, sequences: int) -> tuple[float, int]:
     """A step of all the sequences on one thread, and the width of the vectors that are fastest for it."""
     lanes, width = sequences * program.channels, narrow_width(program)
     wide = wide_cycles(program, lanes), LANES
-    return wide if width == LANES else min(wide, (lanes // width * step_of(program).cycles(width), width))
+    return wide if width == LANES else min(wide, (lanes // width * step_cost(program).cycles(width), width))
 
 
 def _on_all_threads(program: Program, cycles: float, vectors: int) -> float:
-    return max(step_of(program).latency, cycles / min(vectors, thread_count()))
+    return max(step_cost(program).latency, cycles / min(vectors, thread_count()))
 
 
 def loop_time(program: Program, sequences: int) -> float:

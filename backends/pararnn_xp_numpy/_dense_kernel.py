@@ -9,7 +9,7 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
-from pararnn_xp.plugin import ITEMSIZE, Matrix, Product, Program, Run, Stage, Staged, Units, expand, render, stage
+from pararnn_xp.plugin import ITEMSIZE, Matrix, Product, Program, Run, Staged, Units, expand, render, stage
 
 from . import _jit
 from ._ir import constants, loop, splat
@@ -99,7 +99,7 @@ def _multiply(name: str, staged: Staged, matrix: Matrix, lanes: int) -> str:
     return text + "ret void\n}\n"
 
 
-class _Writer:
+class _DenseWriter:
     def __init__(self, staged: Staged, operands: int, arrays: int, edges: tuple[int | None, ...]) -> None:
         self.staged, self.operands, self.arrays, self.edges = staged, operands, arrays, edges
         self.scalar, self.count = element(staged.dtype), 0
@@ -180,7 +180,7 @@ class _Writer:
         text += f"%{n}f = select i1 %alone, ptr @{names[0]}, ptr @{names[1]}\n"
         return text + f"call void %{n}f(ptr %{n}x, ptr %{n}w, ptr %{n}y)\n"
 
-    def stages(self, stages: tuple[Stage, ...]) -> str:
+    def stages(self, stages: tuple[Units | Product, ...]) -> str:
         text = ""
         for each in stages:
             self.count += 1
@@ -234,7 +234,7 @@ ended:"""
 def _compiled(
     staged: Staged, operands: int, arrays: int, edges: tuple[int | None, ...]
 ) -> tuple[Any, dict[Matrix, int], int]:
-    writer = _Writer(staged, operands, arrays, edges)
+    writer = _DenseWriter(staged, operands, arrays, edges)
     text = writer.source()
     return (
         ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(_jit.load(text, lambda: text)("sweep")),

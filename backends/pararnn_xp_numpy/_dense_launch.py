@@ -1,11 +1,11 @@
 """Lays a dense cell's sweep out for its kernel: the table of lanes, the packed weights and the threads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
 
 import numpy as np
 
-from pararnn_xp.plugin import Buffer, Form, Launcher, Matrix, Program, Span, address, edge_of, stage
+from pararnn_xp.plugin import Buffer, Form, Matrix, Program, Span, address, stage
 
 from ._costs import dense_cycles
 from ._dense_kernel import FIELDS, dense_kernel, padded, tile
@@ -21,19 +21,15 @@ def _weights(row: np.ndarray, matrix: Matrix, dtype: str) -> np.ndarray:
     return (array.astype("uint32") << 16).view("float32") if dtype == "bfloat16" else array
 
 
-def dense_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Launcher:
+def dense_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Callable[[bytes], None]:
     storage = tuple(form.dtype for form in forms[: len(program.operands)])
     staged, (sweep, packed, packed_size) = stage(program, storage), dense_kernel(program, storage)
     assert staged
     shape, arrays = address(program, span, forms)
     lanes, index = prod(shape), np.indices(shape).reshape(len(shape), -1).T
     table = np.zeros((lanes, len(arrays), FIELDS), np.int64)
-    for at, (access, port) in enumerate(zip(arrays, (*program.operands, *program.results), strict=True)):
-        chunk, step = edge_of(program, span, port)
-        table[:, at, 0], table[:, at, 1:3] = (
-            access.offset + index @ np.array(access.lanes),
-            (access.column, access.time),
-        )
+    for at, (offset, column, time, strides, (chunk, step)) in enumerate(arrays):
+        table[:, at, 0], table[:, at, 1:3] = offset + index @ np.array(strides), (column, time)
         table[:, at, 3] = np.where(index[:, 0] == chunk, step, -1)
     numbers = [at for at, form in enumerate(forms) if form.shape is None]
     shared = not any(any(arrays[matrix.operand].lanes) for matrix in packed if matrix.operand is not None)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from pararnn_xp.plugin import FLOATS, Tracer
+from pararnn_xp.plugin import Tracer
 
 
 class _Format(NamedTuple):
@@ -34,7 +34,7 @@ _MAX_ANGLE = 2.0**20
 
 def _fma(a: Any, b: Any, c: Any) -> Tracer:
     tape = next(value for value in (a, b, c) if isinstance(value, Tracer)).tape
-    return tape.elementwise("fma", a, b, c)
+    return tape.instruction("fma", a, b, c)
 
 
 def _bits(x: Tracer, dtype: str) -> Tracer:
@@ -132,7 +132,7 @@ def sigmoid(xp: Any, x: Tracer) -> Tracer:
     return 2.0**-shift / _fma(1 + p, _two_to(k - shift, x.type), 2.0**-shift)
 
 
-def _split(xp: Any, x: Tracer) -> tuple[Tracer, Tracer]:
+def _frexp(xp: Any, x: Tracer) -> tuple[Tracer, Tracer]:
     """`f` and `k` with x = (1 + f) 2^k, and 1 + f between √½ and √2."""
     form, tape = _FORMATS[x.type], x.tape
     subnormal = x < 2.0 ** (1 - form.bias)
@@ -148,7 +148,7 @@ def _in_log_domain(xp: Any, x: Tracer, value: Tracer) -> Tracer:
 
 
 def log(xp: Any, x: Tracer) -> Tracer:
-    form, (f, k) = _FORMATS[x.type], _split(xp, x)
+    form, (f, k) = _FORMATS[x.type], _frexp(xp, x)
     s = f / (2 + f)
     rest = s * s * _polynomial(s * s, [2 / (2 * n + 3) for n in range(form.log_terms)])
     return _in_log_domain(xp, x, _fma(k, form.ln2[0], f + _fma(s, rest - f, k * form.ln2[1])))
@@ -156,7 +156,7 @@ def log(xp: Any, x: Tracer) -> Tracer:
 
 def _wide_log(xp: Any, x: Tracer) -> Tracer:
     """A float32's logarithm to 39 bits, as a float64."""
-    f, k = _split(xp, x)
+    f, k = _frexp(xp, x)
     f, k = (x.tape.cast(part, "float64") for part in (f, _in_log_domain(xp, x, k)))
     s = f / (2 + f)
     return _fma(s, _polynomial(s * s, [2 / (2 * n + 1) for n in range(7)]), k * math.log(2))
@@ -167,7 +167,7 @@ def _long_log(xp: Any, x: Tracer) -> tuple[Tracer, Tracer]:
 
     log(1 + f) = 2 atanh(s) + 2 atanh(d), where d is tiny, and s is so short that the first two terms are exact.
     """
-    ln2, (f, k) = _FORMATS["float64"].ln2, _split(xp, x)
+    ln2, (f, k) = _FORMATS["float64"].ln2, _frexp(xp, x)
     third, short = _leading(f / _fma(f, 3, 6), 15), _leading(f, 26)
     s = 3 * third
     d = _fma(-s, f - short, _fma(-s, short, f - 2 * s)) / _fma(-s, f, 2 + f)
@@ -234,16 +234,16 @@ def _sine(name: str, xp: Any, x: Tracer) -> Tracer:
 def _quotient(xp: Any, a: Tracer, b: Tracer) -> Tracer:
     """Integer division traps on the processor where NumPy gives zero, or wraps."""
     minus_one = (b < 0) & (b + 1 == 0)
-    divided = a.tape.elementwise("unchecked_quotient", a, xp.where((b == 0) | minus_one, 1, b))
+    divided = a.tape.instruction("unchecked_quotient", a, xp.where((b == 0) | minus_one, 1, b))
     return xp.where(b == 0, 0, xp.where(minus_one, -a, divided))
 
 
 def _fmod(xp: Any, a: Tracer, b: Tracer) -> Tracer | None:
-    return None if a.type in FLOATS else xp.where(b == 0, 0, a - b * _quotient(xp, a, b))
+    return None if "float" in a.type else xp.where(b == 0, 0, a - b * _quotient(xp, a, b))
 
 
 EXPANSIONS: dict[str, Callable[..., Tracer | None]] = {
-    "abs": lambda xp, x: None if x.type in FLOATS else xp.where(x < 0, -x, x),
+    "abs": lambda xp, x: None if "float" in x.type else xp.where(x < 0, -x, x),
     "cos": partial(_sine, "cos"),
     "exp": exp,
     "expm1": expm1,

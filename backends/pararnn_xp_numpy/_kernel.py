@@ -7,16 +7,16 @@ those alone. Inputs and outputs are reached through cursors: an address, and a s
 from functools import cache
 from typing import NamedTuple
 
-from pararnn_xp.plugin import ITEMSIZE, Graph, Stages, expand, render
+from pararnn_xp.plugin import ITEMSIZE, Graph, expand, render
 
 from . import _jit
 from ._target import LANES, TARGET, module, vector
 
 AHEAD = 8  # Steps to prefetch. The processor foresees neither reversed time nor a part of each row.
-SMALL = 48  # Below this many operations, a lone vector's trip through its frame is most of a step's time.
+LIGHT_OPERATIONS = 48  # Below this many operations, a lone vector's trip through its frame is most of a step's time.
 
 
-class Kernel(NamedTuple):
+class InnerLoops(NamedTuple):
     begin: int  # These four are the addresses of functions.
     steps: int
     lone: int  # `steps`, for a single vector.
@@ -25,18 +25,18 @@ class Kernel(NamedTuple):
     places: tuple[int, ...]  # For each load and then each store: its place in the frame, or its cursor's number.
 
 
-class _Writer:
+class _LoopWriter:
     def __init__(self, graph: Graph, stored: tuple[str, ...], prefetches: bool) -> None:
         self.graph, self.stored, self.prefetches = graph, stored, prefetches
         self.frame, self.cursors, self.count = 0, 0, 0
-        self.stages = Stages(graph)
+        self.phases = graph.phases()
         self.place = {index: self._place(graph.nodes[index].attr, graph.nodes[index].dtype) for index in graph.inputs}
         state = [self.place[index] for index in graph.with_role("state")]
         rest = list(zip(stored, graph.results, strict=True))[len(state) :]
         self.targets = state + [self._place(role, node.dtype) for role, node in rest]
         # Totals are summed in float64, where a million terms lose nothing.
         self.sums = {at: self._place("param", "float64") for at, role in enumerate(stored) if role == "total"}
-        self.place |= {i: self._place("param", graph.nodes[i].dtype) for i in self.stages.kept if i not in self.place}
+        self.place |= {i: self._place("param", graph.nodes[i].dtype) for i in self.phases.kept if i not in self.place}
 
     def _place(self, role: str, dtype: str) -> int:
         if role in ("input", "output"):
@@ -90,16 +90,16 @@ class _Writer:
     def begin(self) -> list[str]:
         graph = self.graph
         lines = self._loads(graph.with_role("param"))
-        lines += render(graph, TARGET, self.stages.before, "%v")
+        lines += render(graph, TARGET, self.phases.before, "%v")
         lines += [
-            self.store(f"%v{i}", graph.nodes[i].dtype, self.place[i]) for i in self.stages.kept if i not in graph.inputs
+            self.store(f"%v{i}", graph.nodes[i].dtype, self.place[i]) for i in self.phases.kept if i not in graph.inputs
         ]
         return lines + [self.store("zeroinitializer", "float64", place) for place in self.sums.values()]
 
     def step(self) -> list[str]:
         graph = self.graph
-        lines = self._loads(graph.with_role("state", "input") + self.stages.kept)
-        lines += render(graph, TARGET, self.stages.each_step, "%v")
+        lines = self._loads(graph.with_role("state", "input") + self.phases.kept)
+        lines += render(graph, TARGET, self.phases.each_step, "%v")
         for at, (index, role) in enumerate(zip(graph.outputs, self.stored, strict=True)):
             if role == "total":
                 code, term = self._converted(f"%v{index}", graph.nodes[index].dtype, "float64")
@@ -146,15 +146,15 @@ done:
 
 
 @cache
-def compile_kernel(graph: Graph, stored: tuple[str, ...], lanes: int) -> Kernel:
+def compile_kernel(graph: Graph, stored: tuple[str, ...], lanes: int) -> InnerLoops:
     """`stored` gives the role of each of the graph's outputs, and `lanes` the width of a vector."""
-    writer = _Writer(expand(graph, TARGET), stored, prefetches=lanes == LANES)
+    writer = _LoopWriter(expand(graph, TARGET), stored, prefetches=lanes == LANES)
     functions = {"begin": writer.begin(), "steps": writer.step(), "end": writer.end()}
     text = "".join(writer.function(name, lines) for name, lines in functions.items())
-    lone = "lone" if writer.stages.operations < SMALL else "steps"
+    lone = "lone" if writer.phases.operations < LIGHT_OPERATIONS else "steps"
     if lone not in functions:  # With one vector, the state stays in registers.
         text += writer.function(lone, writer.step(), "1")
     text = module(text, lanes)
     find = _jit.load(text, lambda: text)
     loads = [writer.place[index] for index in writer.graph.inputs]
-    return Kernel(find("begin"), find("steps"), find(lone), find("end"), writer.frame, (*loads, *writer.targets))
+    return InnerLoops(find("begin"), find("steps"), find(lone), find("end"), writer.frame, (*loads, *writer.targets))

@@ -1,31 +1,19 @@
-"""Lays a sweep out for the driver: its table, its tiles and its threads."""
+"""Lays a sweep out for the walker: its table, its tiles and its threads."""
 
 import ctypes
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import accumulate
 from math import prod
 from pathlib import Path
 from typing import Any
 
-from pararnn_xp.plugin import (
-    ITEMSIZE,
-    Access,
-    Addressing,
-    Form,
-    Launcher,
-    Port,
-    Program,
-    Span,
-    address,
-    edge_of,
-    unroll,
-)
+from pararnn_xp.plugin import ITEMSIZE, Form, Port, Program, Span, address, unroll
 
 from . import _jit
-from ._costs import ITEMS, RUN, loop_cycles, step_of, wide_cycles
-from ._kernel import SMALL, Kernel, compile_kernel
+from ._costs import ITEMS, RUN, loop_cycles, step_cost, wide_cycles
+from ._kernel import LIGHT_OPERATIONS, InnerLoops, compile_kernel
 from ._moves import MAX_SPACING, movers
 from ._table import AXIS, ITEM, SHAPE, STAGED_STEPS
 from ._target import LANES
@@ -35,17 +23,17 @@ MIN_TILE, MAX_TILE = 4, 64  # Vectors: enough to hide each other's latency, and 
 MIN_SHARED_ROW = 16  # Vectors.
 MIN_NARROW_STEPS = 256  # With fewer, setting up a vector for each sequence costs more than staging does.
 FRAME_BYTES = 2**15  # Of all the frames of a tile.
-CALL = 20  # Cycles, for the driver to call a mover.
+CALL = 20  # Cycles, for the walker to call a mover.
 
 
 @cache
-def _driver() -> Any:
+def _walker() -> Any:
     def write() -> str:
-        from ._driver import sweep_ir  # Numba is slow to import, and is not needed once this is cached.
+        from ._walker import sweep_ir
 
         return sweep_ir()
 
-    sources = "".join(Path(__file__).with_name(f"_{name}.py").read_text("utf-8") for name in ("driver", "table"))
+    sources = "".join(Path(__file__).with_name(f"_{name}.py").read_text("utf-8") for name in ("walker", "table"))
     word = ctypes.c_int64
     return ctypes.CFUNCTYPE(ctypes.c_int32, word, word, ctypes.c_char_p, ctypes.c_char_p, *[word] * 5)(
         _jit.load(f"{LANES}{sources}", write)("sweep")
@@ -53,12 +41,12 @@ def _driver() -> Any:
 
 
 def _places(scratch: Any, table: bytes, words: bytes) -> tuple[Any, ...]:
-    """The driver's first arguments. Numba writes its own results on returning, so they lie apart from the frames."""
+    """The walker's first arguments. Numba writes its own results on returning, so they lie apart from the frames."""
     start = (ctypes.addressof(scratch) + 63) // 64 * 64
     return start, start, table, words, start + 64
 
 
-def _kernel(program: Program, storage: tuple[str, ...], lanes: int) -> Kernel:
+def _kernel(program: Program, storage: tuple[str, ...], lanes: int) -> InnerLoops:
     code = unroll(program, storage)
     return compile_kernel(code.graph, tuple(program.results[result].role for result, _ in code.stores), lanes)
 
@@ -78,7 +66,7 @@ def _spacing(stride: int, item: int, most: int) -> int | None:
     return stride // item if stride % item == 0 and 0 <= stride // item <= most else None
 
 
-def _mover(access: Access, port: Port, item: int, row: int, steps: int, storing: bool) -> tuple[int, bool]:
+def _mover(access: Any, port: Port, item: int, row: int, steps: int, storing: bool) -> tuple[int, bool]:
     """The quickest mover for so many steps of lanes in rows of this length, and whether it is a mover of lanes."""
     steps = min(steps, STAGED_STEPS) if port.role in ("input", "output") else 1
     across = _spacing(access.lanes[-1], item, MAX_SPACING if steps > MAX_SPACING else 1)
@@ -89,12 +77,12 @@ def _mover(access: Access, port: Port, item: int, row: int, steps: int, storing:
     return movers(item, across).runs[storing], False
 
 
-def _columns(program: Program, span: Span, forms: tuple[Form, ...], kernel: Kernel, addressing: Addressing) -> Any:
+def _columns(program: Program, span: Span, forms: tuple[Form, ...], kernel: InnerLoops, addressing: Any) -> Any:
     """The table's rows, in its five groups."""
     operands, ports = len(program.operands), (*program.operands, *program.results)
     code, (lanes, arrays) = unroll(program, tuple(form.dtype for form in forms[:operands])), addressing
 
-    def row(array: int, column: int, place: int, edge: tuple[int, int, int] | None) -> list[int]:
+    def row(array: int, column: int, place: int, edge: tuple[int, ...] | None) -> list[int]:
         access, item = arrays[array], ITEMSIZE[forms[array].dtype]
         if edge:
             mover = _mover(access, ports[array], item, lanes[-1], span.steps, array >= operands)
@@ -106,7 +94,7 @@ def _columns(program: Program, span: Span, forms: tuple[Form, ...], kernel: Kern
     columns = [*code.loads, *((operands + result, column) for result, column in code.stores)]
     groups: list[list[list[int]]] = [[], [], [], [], []]
     for (array, column), place in zip(columns, kernel.places, strict=True):
-        port, edge = ports[array], (len(columns) + len(groups[4]), *edge_of(program, span, ports[array]))
+        port, edge = ports[array], (len(columns) + len(groups[4]), *arrays[array].edge)
         group = {"input": 1, "output": 2}.get(port.role, 0 if array < operands else 3)
         groups[group].append(row(array, column, place, edge))
         if port.lag:
@@ -114,12 +102,12 @@ def _columns(program: Program, span: Span, forms: tuple[Form, ...], kernel: Kern
     return groups
 
 
-def make_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Launcher:
-    lanes, step = (addressing := address(program, span, forms)).lanes, step_of(program)
+def make_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Callable[[bytes], None]:
+    lanes, step = (addressing := address(program, span, forms)).lanes, step_cost(program)
     cycles, width = wide_cycles(program, prod(lanes)), LANES
     if span.chunks is None and span.steps >= MIN_NARROW_STEPS:
         cycles, width = loop_cycles(program, prod(span.batch))
-    kernel, driver = _kernel(program, tuple(form.dtype for form in forms[: len(program.operands)]), width), _driver()
+    kernel, walker = _kernel(program, tuple(form.dtype for form in forms[: len(program.operands)]), width), _walker()
     groups = _columns(program, span, forms, kernel, addressing)
 
     # Rows that fill no vector are joined, and staged.
@@ -137,7 +125,7 @@ def make_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Laun
         tile * size for size in (kernel.frame, len(timed) * buffer_size, len(timed) * 16, indices_size)
     )
     # A light cell waits on memory, and two threads that share short rows would each fetch all of them.
-    grain = max(1, min(row_vectors, MIN_SHARED_ROW)) if step.operations < SMALL else 1
+    grain = max(1, min(row_vectors, MIN_SHARED_ROW)) if step.operations < LIGHT_OPERATIONS else 1
     # And vectors that only wait for their own results overlap on one thread as well as on two.
     threads = threads_for(min(vectors // grain, round(cycles / step.latency)), cycles * (span.steps + 4))
     header = [
@@ -155,13 +143,13 @@ def make_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Laun
 
     def launch_at_once(words: bytes) -> None:
         scratch = scratch_type()
-        driver(*_places(scratch, table, words), 0, vectors, 0, span.steps)
+        walker(*_places(scratch, table, words), 0, vectors, 0, span.steps)
 
     def launch(words: bytes) -> None:
         def work(first: int, last: int) -> Iterator[None]:
             scratch = scratch_type()
             for bounds in slices(first, last, tile, span.steps, max(cycles / vectors, 1)):
-                driver(*_places(scratch, table, words), *bounds)
+                walker(*_places(scratch, table, words), *bounds)
                 yield
 
         share(work, vectors, threads)

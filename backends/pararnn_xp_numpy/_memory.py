@@ -1,4 +1,4 @@
-"""Between NumPy's arrays and raw memory."""
+"""Between NumPy's arrays and raw memory. Only this file relies on how NumPy lays out its objects."""
 
 import ctypes
 import mmap

@@ -37,7 +37,7 @@ def _address(out: str, base: str, offset: object) -> str:
     return f"{out} = getelementptr i8, ptr {base}, i64 {offset}\n"
 
 
-class _Writer:
+class _MoverWriter:
     def __init__(self, size: int, spacing: int) -> None:
         self.size, self.spacing, self.item, self.row = size, spacing, f"i{8 * size}", f"<{LANES} x i{8 * size}>"
         self.step = f"%gone = mul i64 %t, %time\n%row = getelementptr {self.row}, ptr %buffer, i64 %t\n"
@@ -140,7 +140,7 @@ done:
 @cache
 def movers(size: int, spacing: int) -> Movers:
     """For items of `size` bytes. With no spacing, the movers of lanes take any strides."""
-    writer, text = _Writer(size, spacing), ""
+    writer, text = _MoverWriter(size, spacing), ""
     for loading in (True, False):
         text += _function(f"runs{loading}", writer.runs(loading)) + _function(f"items{loading}", writer.items(loading))
         text += _function(f"squares{loading}", writer.squares(loading)) if spacing else ""

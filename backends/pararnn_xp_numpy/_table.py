@@ -1,4 +1,4 @@
-"""The table of 64-bit integers in which the backend describes a sweep to the compiled driver.
+"""The table of 64-bit integers in which the backend describes a sweep to the compiled walker.
 
 It holds a header, the shape of the space of lanes, and a row for each column that is loaded or stored.
 Rows come in this order: loaded once, inputs, outputs, stored once, and the edges of lagged inputs.

@@ -6,7 +6,7 @@ No operation is fused or reordered, so a cell gives the same bits in every kerne
 import re
 import struct
 
-from pararnn_xp.plugin import FLOATS, ITEMSIZE, Node, Target
+from pararnn_xp.plugin import ITEMSIZE, Node, Target
 
 from . import _halves
 from ._functions import EXPANSIONS
@@ -46,6 +46,7 @@ _INTRINSICS = {
     "sqrt": "sqrt",
     "trunc": "trunc",
 }
+_C_LIBRARY = "acos acosh asin asinh atan atan2 atanh cosh fmod hypot nextafter sinh tan".split()  # Called lane by lane.
 
 
 def element(dtype: str) -> str:
@@ -61,11 +62,11 @@ def mangled(dtype: str) -> str:
 
 
 def _kind(dtype: str) -> int:
-    return 0 if dtype in FLOATS else 1 if dtype.startswith("int") else 2
+    return 0 if "float" in dtype else 1 if dtype.startswith("int") else 2
 
 
 def _splat(dtype: str, value: float) -> str:
-    if dtype not in FLOATS:
+    if "float" not in dtype:
         return f"splat ({element(dtype)} {int(value)})"
     if dtype in _halves.TYPES:
         return f"splat (i16 {_halves.bits(value, dtype)})"
@@ -82,9 +83,9 @@ def _cast(out: str, x: str, source: str, to: str) -> str:
         return _halves.narrow(out, x, to, LANES)
     if to == "bool":
         return f"{out} = {_INSTRUCTIONS['not_equal'][_kind(source)]} {typed}, zeroinitializer"
-    if source in FLOATS and to not in FLOATS:  # Saturating, since a value out of range would be poison.
+    if "float" in source and "float" not in to:  # Saturating, since a value out of range would be poison.
         return f"{out} = call {vector(to)} @llvm.fpto{'?su'[_kind(to)]}i.sat.{mangled(to)}.{mangled(source)}({typed})"
-    if source not in FLOATS and to in FLOATS:
+    if "float" not in source and "float" in to:
         instruction = "?su"[_kind(source)] + "itofp"
     elif element(source) == element(to):
         instruction = "bitcast"
@@ -118,6 +119,8 @@ def _statement(node: Node, out: str, args: list[str], types: list[str]) -> str:
         return f"{out} = {_INSTRUCTIONS[op][kind]} {own} {', '.join(args)}"
     if op in _INTRINSICS:
         return f"{out} = call {result} @llvm.{_INTRINSICS[op]}.{mangled(node.dtype)}({typed})"
+    if op != "rarely" and op not in _C_LIBRARY:
+        raise KeyError(op)
     name = f"rarely.{node.attr}" if op == "rarely" else f"each.{op}"
     return f"{out} = call {result} @{name}{'f' * (node.dtype == 'float32')}(i64 %live, {typed})"
 

@@ -4,16 +4,16 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 import pararnn_xp as px
-from pararnn_xp.plugin import Backend, Implicit, Job, jvp, stored_states, vjp, vmap
+from pararnn_xp.plugin import Backend, Implicit, Job, jvp, vjp, vmap
 
 from . import _operator
+from ._private import forward_mode, unbatched
 
 
 @contextmanager
@@ -22,49 +22,27 @@ def _nested_forward_mode(saved: Sequence[Any]) -> Iterator[list[Any]]:
 
     This turns it back on, and gives the saved tensors without their tangents at the present level.
     """
-    with forward_ad._set_fwd_grad_enabled(True):
+    with forward_mode():
         yield [forward_ad.unpack_dual(x).primal if torch.is_tensor(x) and x.is_floating_point() else x for x in saved]
 
 
-class Call:
+class BoundJob:
     """What `Solve` takes besides tensors. torch's transforms would take a tuple apart."""
 
     def __init__(self, backend: Backend, job: Job) -> None:
         self.backend, self.job = backend, job
 
 
-def _is_batched(value: Any) -> bool:
-    return value is not None and torch._C._functorch.is_legacy_batchedtensor(value)
-
-
-def _unbatched(rule: Callable[[Sequence[Any]], list[Any]], seeds: Sequence[Any]) -> list[Any]:
-    """`rule(seeds)`. `is_grads_batched` maps over them with an older `vmap`, which this trades for `torch.vmap`."""
-    batched = [at for at, seed in enumerate(seeds) if _is_batched(seed)]
-    if not batched:
-        return rule(seeds)
-    # At a level that a tensor is not batched at, it comes back with a new axis of the size given, which is zero.
-    level = next(level for level in count(1) if len(torch._remove_batch_dim(seeds[batched[0]], level, 0, 0)))
-    opened = {at: torch._remove_batch_dim(seeds[at], level, 0, 0) for at in batched}
-    results: list[Any] = []
-
-    def one(rows: dict[int, torch.Tensor]) -> list[torch.Tensor]:
-        results[:] = _unbatched(rule, [rows.get(at, seed) for at, seed in enumerate(seeds)])
-        return [result for result in results if result is not None]
-
-    mapped = iter(torch.vmap(one)({at: rows for at, rows in opened.items() if len(rows)}))
-    return [None if result is None else torch._add_batch_dim(next(mapped), 0, level) for result in results]
-
-
 class Solve(torch.autograd.Function):
     """Keeps the operands and the states, and nothing else."""
 
     @staticmethod
-    def vmap(info: Any, axes: Any, call: Call, *values: Any) -> tuple[Any, Any]:
+    def vmap(info: Any, axes: Any, call: BoundJob, *values: Any) -> tuple[Any, Any]:
         job, moved = vmap(call.backend.xp, call.job, values, axes[1:], info.batch_size)
-        return Solve.apply(Call(call.backend, job), *moved), (*[0] * len(job.program.results), None)
+        return Solve.apply(BoundJob(call.backend, job), *moved), (*[0] * len(job.program.results), None)
 
     @staticmethod
-    def forward(call: Call, *values: Any) -> tuple[torch.Tensor, ...]:
+    def forward(call: BoundJob, *values: Any) -> tuple[torch.Tensor, ...]:
         return tuple(_operator.call(call.job, values))
 
     @staticmethod
@@ -73,7 +51,7 @@ class Solve(torch.autograd.Function):
         operands = values[: len(ctx.call.job.program.operands)]
         ctx.numbers = [None if torch.is_tensor(value) else value for value in operands]
         ctx.guesses = len(values) - len(operands)
-        saved = [*filter(torch.is_tensor, operands), *stored_states(ctx.call.job, output)]
+        saved = [*filter(torch.is_tensor, operands), *ctx.call.job.stored_states(output)]
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
         ctx.set_materialize_grads(False)
@@ -84,7 +62,7 @@ class Solve(torch.autograd.Function):
         operands, states = _restored(ctx, ctx.saved_tensors)
         wanted = [at for at in range(len(operands)) if ctx.needs_input_grad[1 + at]]
         rule = partial(vjp, ctx.call.backend, ctx.call.job, operands, states, wanted=wanted)
-        found = _unbatched(rule, cotangents[:-1])
+        found = unbatched(rule, cotangents[:-1])
         return None, *found, *[None] * ctx.guesses
 
     @staticmethod
@@ -92,7 +70,7 @@ class Solve(torch.autograd.Function):
         with _nested_forward_mode(ctx.saved_tensors) as saved:
             operands, states = _restored(ctx, saved)
             rule = partial(jvp, ctx.call.backend, ctx.call.job, operands, states)
-            return *_unbatched(rule, tangents[: len(operands)]), None
+            return *unbatched(rule, tangents[: len(operands)]), None
 
 
 def _restored(ctx: Any, saved: Sequence[torch.Tensor]) -> tuple[list[Any], list[torch.Tensor]]:

@@ -1,5 +1,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -18,29 +20,26 @@ from pararnn_xp.plugin import (
     compile_time_constant,
 )
 
-from ._autograd import Call, Project, Solve, solve_implicitly
-from ._dynamo import prepare, symbolic_plan
-from ._operator import Core, call, kernels_on, xp
+from ._autograd import BoundJob, Project, Solve, solve_implicitly
+from ._dynamo import at_present_sizes, pin_sizes
+from ._operator import TensorBackend, call, direct_call, kernels_on, xp
+from ._private import assert_when_run, is_recording, is_transforming
 from ._semantics import TorchSemantics
+
+MAX_DIRECT_ELEMENTS = 2**18  # Of a job's results. A larger job does not notice the time that the operator takes.
+_classes: list[type[Backend]] = []  # Those that Dynamo has met. It can pass on a number, but not a class.
 
 
 def _transformed(tensor: torch.Tensor) -> bool:
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-
-
-def is_transforming() -> bool:
-    """Whether anything but plain backward mode could be watching."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
 
 
 def _execute(
-    trace: Any, name: str, options: Any, batch: Shape, steps: int, leaves: Sequence[Any], guess: Sequence[Array]
-) -> list[Array]:
+    number: int, trace: Any, name: str, options: Any, batch: Shape, steps: int, leaves: Any, guess: Any
+) -> Any:
     """Dynamo reads the tracer, which leaves plain values. It must not read on from there."""
     method = replace(as_method(name), **dict(options))
-    return Backend.execute(
-        TorchBackend(xp, leaves[0].device), symbolic_plan(trace, leaves), method, batch, steps, leaves, guess
-    )
+    return _classes[number](xp, leaves[0].device).execute(trace, method, batch, steps, leaves, guess)
 
 
 @compile_time_constant
@@ -49,11 +48,14 @@ def _option_names(method: str) -> tuple[str, ...]:
 
 
 @compile_time_constant
-def _prepare_dynamo() -> bool:
-    return prepare(_execute)
+def _register(kind: type[Backend]) -> int:
+    """It runs while a caller is compiled, so that eager programs never import Dynamo."""
+    torch.compiler.allow_in_graph(_execute)
+    _classes.extend({kind}.difference(_classes))
+    return _classes.index(kind)
 
 
-class TorchBackend(Core):
+class TorchBackend(TensorBackend):
     capabilities = Capabilities(
         "torch",
         ("float16", "bfloat16", "float32", "float64"),
@@ -61,7 +63,11 @@ class TorchBackend(Core):
         gradients=True,
         transforms=("forward mode", "second order", "vmap", "compile"),
     )
-    semantics = TorchSemantics
+    semantics, array_types = TorchSemantics, (torch.Tensor, torch.nn.Parameter)
+
+    @staticmethod
+    def signature(array: Array) -> Any:
+        return array.dtype, array.shape, array.stride(), array.device, array.requires_grad, array.is_neg()
 
     @classmethod
     def devices(cls) -> list[str]:
@@ -71,9 +77,8 @@ class TorchBackend(Core):
     @classmethod
     def adopt(cls, array: Array, source: type[Backend], device: Any = None) -> Array:
         if source.is_on_gpu(array):
-            return torch.from_dlpack(
-                array if min(getattr(array, "strides", (0,)), default=0) >= 0 else array.copy()
-            ).to(device)
+            is_flipped = min(getattr(array, "strides", (0,)), default=0) < 0
+            return torch.from_dlpack(array.copy() if is_flipped else array).to(device)
         host = source.to_numpy(array)
         if not host.flags.writeable or min(host.strides, default=0) < 0 or not host.flags.aligned:
             host = host.copy()  # torch has no such tensors.
@@ -115,7 +120,7 @@ class TorchBackend(Core):
         )
 
     def compiling(self) -> bool:
-        return torch.compiler.is_dynamo_compiling() and _prepare_dynamo()
+        return torch.compiler.is_dynamo_compiling()
 
     def uncompiled(self, function: Any) -> Any:
         return torch.compiler.disable(function)
@@ -126,10 +131,9 @@ class TorchBackend(Core):
     def same(self, first: Array, second: Array) -> bool:
         equal = ((first == second) | ((first != first) & (second != second))).all()
         if torch.compiler.is_compiling():
-            torch._assert_async(equal, "The step draws random numbers. Pass the draws in through xs.")
+            assert_when_run(equal, "The step draws random numbers. Pass the draws in through xs.")
             return True
-        while _transformed(equal):
-            equal = torch._C._functorch.get_unwrapped(equal)
+        equal = torch.func.debug_unwrap(equal)
         return equal.is_meta or (equal.is_cuda and torch.cuda.is_current_stream_capturing()) or bool(equal.all())
 
     @staticmethod
@@ -143,28 +147,38 @@ class TorchBackend(Core):
     def pull_back(self, function: Callable[[Array], Array], state: Array, seeds: Array) -> Array:
         return torch.vmap(torch.func.vjp(function, state)[1])(seeds)[0]
 
-    def execute(
-        self, trace: Any, method: Method, batch: Shape, steps: int, leaves: Sequence[Any], guess: Sequence[Array]
-    ) -> list[Array]:
+    def plan(self, trace: Any, leaves: Sequence[Any]) -> Any:
+        plan = super().plan(at_present_sizes(trace), leaves)
+        pin_sizes(plan, leaves)
+        return plan
+
+    def execute(self, trace: Any, method: Method, batch: Shape, steps: int, leaves: Any, guess: Any) -> list[Array]:
         if self.compiling() and isinstance(trace, tuple):
             options = tuple([(name, getattr(method, name)) for name in _option_names(method.name)])
-            return _execute(trace, method.name, options, batch, steps, leaves, guess)
+            number = _register(type(self))
+            return _execute(number, trace, method.name, options, batch, steps, leaves, guess)
         return super().execute(trace, method, batch, steps, leaves, guess)
 
-    def run(
-        self, job: Job, operands: Sequence[Array], guess: Sequence[Array] = (), outputs: Sequence[Array] | None = None
-    ) -> list[Array]:
+    def run(self, job: Job, operands: Sequence[Array], guess: Sequence[Array] = (), outputs: Any = None) -> list[Array]:
         if job.program.graph.opaque:
             job = self.resolve(job)
             if isinstance(job.method, Sequential):
-                return super().run(job, operands)
+                return self.run_solvers(job, operands)
             return solve_implicitly(Implicit(self, job, operands, guess))
         values = [*operands, *(part.detach() for part in guess)]
         if is_transforming() or (
             torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
         ):
-            return list(Solve.apply(Call(self, job), *values))
+            return list(Solve.apply(BoundJob(self, job), *values))
         return call(job, values)
+
+    def executable(self, job: Job, operands: Sequence[Array]) -> Callable[[Sequence[Array]], list[Array]]:
+        """A small job on the CPU that needs no gradient goes straight to its kernel, while nothing is watching."""
+        run, small = partial(self.run, job), sum(prod(shape) for shape, _ in job.result_types()) < MAX_DIRECT_ELEMENTS
+        tensors = list(filter(torch.is_tensor, operands))
+        plain = all(x.is_cpu and not (x.is_neg() or self.needs_gradient(x)) for x in tensors) and not is_recording()
+        direct = small and plain and type(self).run is TorchBackend.run and direct_call(job, operands)
+        return (lambda operands: (run if is_recording() else direct)(operands)) if direct else run
 
     def runner(self, job: Job) -> Backend:
         if not job.program.graph.opaque and (borrowed := kernels_on(self.device)):

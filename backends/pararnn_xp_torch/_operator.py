@@ -1,28 +1,25 @@
 """`pararnn_xp::solve`: one job as a torch operator. It has no autograd of its own; `_autograd` adds that."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
+from pararnn_xp import namespace
 from pararnn_xp.plugin import (
+    Array,
     Backend,
+    Borrower,
     Buffer,
-    Driver,
     Form,
     Job,
     KernelBackend,
     Program,
     Shape,
     Span,
-    decode,
-    dtype_name,
-    encode,
     kernels_for,
-    namespace,
-    result_types,
 )
 
 xp = namespace(torch.empty(0))
@@ -38,7 +35,7 @@ def call(job: Job, values: Sequence[Any]) -> list[torch.Tensor]:
     places = [at for at, value in enumerate(values) if not isinstance(value, torch.Tensor)]
     arrays = [value for value in values if isinstance(value, torch.Tensor)]
     return torch.ops.pararnn_xp.solve.default(
-        encode(*job[:2]), job.batch, job.steps, arrays, places, [values[at] for at in places]
+        job.encode(), job.batch, job.steps, arrays, places, [values[at] for at in places]
     )
 
 
@@ -50,12 +47,12 @@ def kernels_on(device: torch.device) -> AbstractContextManager[KernelBackend] | 
     return backend.borrow(device.index, torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0)
 
 
-class Core(Backend):
+class TensorBackend(Backend):
     """The core's solvers, on tensors."""
 
     def __init__(self, xp: Any, device: torch.device) -> None:
         super().__init__(xp, device)
-        self.wide = 256 if device.type == "cpu" else 2**16
+        self.call_width = 256 if device.type == "cpu" else 2**16
 
     @staticmethod
     def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -69,7 +66,7 @@ class Core(Backend):
 
 @lru_cache(maxsize=4096)
 def _form(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Form:
-    return Form(dtype_name(dtype), tuple(shape), tuple(dtype.itemsize * stride for stride in strides))
+    return Form(str(dtype).removeprefix("torch."), tuple(shape), tuple(dtype.itemsize * stride for stride in strides))
 
 
 def _buffer(value: Any) -> Any:
@@ -78,14 +75,24 @@ def _buffer(value: Any) -> Any:
     return Buffer(value.data_ptr(), _form(value.dtype, value.shape, value.stride()))
 
 
-class TensorDriver(Driver, Core):
+def direct_call(job: Job, operands: Sequence[Any]) -> Callable[[Sequence[Any]], list[torch.Tensor]] | None:
+    """What the operator does for CPU operands that lie in memory as these do, if that is a single call."""
+
+    def allocator(shape: Shape, dtype: str) -> Callable[[], torch.Tensor]:
+        return partial(torch.empty, shape, dtype=getattr(torch, dtype), device=device)
+
+    with kernels_on(device := torch.device("cpu")) or nullcontext() as kernels:
+        if kernels is None or not kernels.has_kernels(job):
+            return None
+        return kernels.direct(job, [_buffer(value) for value in operands], allocator, torch.Tensor.data_ptr)
+
+
+class TensorBorrower(Borrower, TensorBackend):
     def __init__(self, device: torch.device, kernels: KernelBackend | None = None) -> None:
         super().__init__(xp, device)
         self.kernels = kernels
 
-    def launch(
-        self, program: Program, span: Span, operands: Sequence[Any], results: Sequence[torch.Tensor | tuple[Shape, str]]
-    ) -> list[torch.Tensor]:
+    def launch(self, program: Program, span: Span, operands: Sequence[Array], results: Sequence[Any]) -> list[Array]:
         assert self.kernels
         filled = [
             torch.empty(each[0], dtype=getattr(torch, each[1]), device=self.device) if isinstance(each, tuple) else each
@@ -103,27 +110,27 @@ def _empty(types: Sequence[tuple[Any, str]], like: torch.Tensor) -> list[torch.T
 def _solve(
     program: str, batch: list[int], steps: int, arrays: list[torch.Tensor], places: list[int], numbers: list[Any]
 ) -> list[torch.Tensor]:
-    job, device = Job(*decode(program), tuple(batch), steps), arrays[0].device
+    job, device = Job.decode(program, tuple(batch), steps), arrays[0].device
     values: list[Any] = list(arrays)
     for at, number in zip(places, numbers, strict=True):
         values.insert(at, number)
     operands = len(job.program.operands)
     with kernels_on(device) or nullcontext() as kernels:
         if kernels is None or not kernels.has_kernels(job):
-            solver = Core(xp, device)
+            solver = TensorBackend(xp, device)
         elif kernels.allocates_in_fill(job):
-            solver, job = TensorDriver(device, kernels), kernels.resolve(job)
+            solver, job = TensorBorrower(device, kernels), kernels.resolve(job)
         else:
             results, buffers = _empty(kernels.filled_types(job), arrays[0]), [_buffer(value) for value in values]
             kernels.fill(job, buffers[:operands], buffers[operands:], [result.data_ptr() for result in results])
             return results[: len(job.program.results) + 1]
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             results = solver.run(job, values[:operands], values[operands:])
-    # As the fake says they are: contiguous, and with memory of their own, which a kernel's outputs have already.
-    fresh = [port.role == "output" and isinstance(solver, Driver) for port in job.program.results] + [False]
+    # `_fake` promises contiguous results with memory of their own. A kernel's outputs are so already.
+    fresh = [port.role == "output" and isinstance(solver, Borrower) for port in job.program.results] + [False]
     return [x if own else x.clone(memory_format=torch.contiguous_format) for x, own in zip(results, fresh, strict=True)]
 
 
 @torch.library.register_fake("pararnn_xp::solve", lib=_library)
 def _fake(program: str, batch: list[int], steps: int, arrays: list[torch.Tensor], *_: Any) -> list[torch.Tensor]:
-    return _empty(result_types(Job(*decode(program), tuple(batch), steps)), arrays[0])
+    return _empty(Job.decode(program, tuple(batch), steps).result_types(), arrays[0])

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from pararnn_xp.plugin import ITEMSIZE, Array, Kinks, Mode, Semantics, compile_time_constant, dtype_name
+from pararnn_xp.plugin import ITEMSIZE, Array, Semantics, compile_time_constant
 
 from . import _dynamo
+from ._private import graph_break, has_backward_hooks, outside_transforms, tensors_in, version
 
 SAMPLED = 4096  # Of the elements of a larger parameter. A write through `.data` does not change its version.
 HOOK = "it uses a backward hook"
@@ -33,13 +33,7 @@ def _clamp_slopes() -> tuple[float, float]:
     return _measured[0]
 
 
-def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor
-
-
-class _Watch(TorchFunctionMode):
+class _GradientWatch(TorchFunctionMode):
     """Notes any gradient control, and which parts of the state each tensor is computed from."""
 
     def __init__(self, state: list[torch.Tensor]) -> None:
@@ -48,12 +42,12 @@ class _Watch(TorchFunctionMode):
         self.sources = {id(part): (part, {at}) for at, part in enumerate(state)}  # The tensor keeps its id in use.
 
     def parts_in(self, values: Any) -> set[int]:
-        return {at for value in tree_leaves(values) for at in self.sources.get(id(value), (None, ()))[1]}
+        return {at for value in tensors_in(values) for at in self.sources.get(id(value), (None, ()))[1]}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, parts = function(*args, **(kwargs or {})), self.parts_in((args, kwargs))
         name = getattr(function.__self__ if function.__name__ == "__get__" else function, "__name__", "")
-        tensors = list(filter(torch.is_tensor, tree_leaves(args[0] if name == "__setitem__" else result)))
+        tensors = tensors_in(args[0] if name == "__setitem__" else result)
         self.sources |= {id(tensor): (tensor, parts) for tensor in tensors}
         if name in ("data", "detach", "detach_") and parts:
             self.control = "it detaches a value"
@@ -66,27 +60,28 @@ class _Watch(TorchFunctionMode):
 
 class TorchSemantics(Semantics):
     @staticmethod
-    def kinks() -> Kinks:
-        return Kinks(0, *_clamp_slopes(), True)
+    def kinks() -> Any:
+        at_number, at_array = _clamp_slopes()
+        return Semantics.kinks()._replace(clip_at_number=at_number, clip_at_array=at_array, even_ties=True)
 
     @staticmethod
-    def mode() -> Mode:
+    def mode() -> tuple[bool, Any]:
         autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-        return Mode(torch.is_grad_enabled(), (autocast, torch.get_default_dtype()))
+        return torch.is_grad_enabled(), (autocast, torch.get_default_dtype())
 
     @staticmethod
     def fingerprint(array: Array) -> Any:
-        tensor, contents = _unwrapped(array), None
+        tensor, contents = torch.func.debug_unwrap(array), None
         plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-        if plain and tensor.is_cpu and dtype_name(tensor.dtype) in ITEMSIZE:
-            with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+        if plain and tensor.is_cpu and str(tensor.dtype).removeprefix("torch.") in ITEMSIZE:
+            with outside_transforms():
                 values = (tensor.detach().float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
             if values.size > SAMPLED and isinstance(tensor, torch.nn.Parameter):
                 values = values.ravel("K")[:: values.size // SAMPLED | 1]
             contents = Semantics.fingerprint(values), tensor.data_ptr()
         if tensor.is_inference():  # It counts no versions.
             return contents or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()) or tensor.tolist()
-        return contents, tensor._version, array.requires_grad
+        return contents, version(tensor), array.requires_grad
 
     @staticmethod
     def random_state(generator: Any) -> Any:
@@ -95,31 +90,22 @@ class TorchSemantics(Semantics):
         generators = [torch.default_generator if generator is None else generator]
         if generator is None and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
             generators += torch.cuda.default_generators
-        with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+        with outside_transforms():
             return [each.get_state().numpy().tobytes() for each in generators]
 
     @staticmethod
     def gradient_control(value: Any) -> str | None:
         if isinstance(value, type) and issubclass(value, torch.autograd.Function):
             return _dynamo.CUSTOM.format(value.__name__)
-        if isinstance(value, torch.nn.Module) and (any(value._get_backward_hooks()) or value._get_backward_pre_hooks()):
+        if isinstance(value, torch.nn.Module) and has_backward_hooks(value):
             return HOOK
         return None
 
     @staticmethod
     def inspect(step: Callable[[list[Array]], list[Array]], state: list[Array]) -> tuple[str | None, list[set[int]]]:
-        with torch.enable_grad(), _Watch(state) as watch:
+        with torch.enable_grad(), _GradientWatch(state) as watch:
             following = step(state)
         return watch.control, [watch.parts_in(part) for part in following]
 
-    @staticmethod
-    def begin_step() -> None:
-        _dynamo.begin_step()
-
-    @staticmethod
-    def end_step() -> tuple[str | None, str | None]:
-        return _dynamo.end_step()
-
-    @staticmethod
-    def leave_compiler(reason: str) -> None:
-        torch._dynamo.graph_break(msg=reason)
+    begin_step, end_step = staticmethod(_dynamo.begin_step), staticmethod(_dynamo.end_step)
+    leave_compiler = staticmethod(graph_break)

@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 import pararnn_xp as px
 from pararnn_xp.distributed import Rank, Stretch
-from pararnn_xp.plugin import Job, Method, stored_states, vjp
+from pararnn_xp.plugin import Job, Method, vjp
 
-from ._backend import is_transforming
-from ._operator import TensorDriver, call, kernels_on
+from ._operator import TensorBorrower, call, kernels_on
+from ._private import is_transforming, outside_transforms
 
 __all__ = ["solve"]
 
@@ -66,16 +66,16 @@ def _solve(step: Callable[..., Any], trees: Any, group: Any, options: dict[str, 
         _exchange(group, f"{type(error).__name__}: {error}")
         raise
     counts, own = _agree(_exchange(group, (stretch.steps, terms))), dist.get_rank(group)
-    operands, guess = stretch.operands(sum(counts[:own]), sum(counts)), [part.detach() for part in stretch.guess]
+    operands, guess = stretch.job_operands(sum(counts[:own]), sum(counts)), [part.detach() for part in stretch.guess]
     if len(counts) == 1 or not any(counts):
         return stretch.solution(stretch.backend.run(stretch.job, operands, guess))
     rank = _Process(stretch.backend.device, group, counts, own)
-    return stretch.solution(_Solve.apply(rank, stretch.job, guess, *operands))
+    return stretch.solution(_SolveAcross.apply(rank, stretch.job, guess, *operands))
 
 
 def _exchange(group: Any, report: Any) -> list[Any]:
     reports: list[Any] = [None] * dist.get_world_size(group)
-    with torch._C._DisableFuncTorch():
+    with outside_transforms():
         dist.all_gather_object(reports, report, group)
     return reports
 
@@ -94,7 +94,7 @@ def _agree(reports: Sequence[Any]) -> list[int]:
     return [steps for steps, _ in reports]
 
 
-class _Process(Rank, TensorDriver):
+class _Process(Rank, TensorBorrower):
     def __init__(self, device: torch.device, group: Any, counts: Sequence[int], own: int = 0) -> None:
         super().__init__(device)
         self.group, self.world = group, len(counts)
@@ -124,7 +124,7 @@ class _Process(Rank, TensorDriver):
         return call(job, operands)[:-1]
 
 
-class _Solve(torch.autograd.Function):
+class _SolveAcross(torch.autograd.Function):
     """One node for all the results, so that ranks whose losses use different ones still meet in `backward`."""
 
     @staticmethod
@@ -137,7 +137,7 @@ class _Solve(torch.autograd.Function):
         results[:parts] = [end[rank.first(not reverse)].clone() for end in ends]
         ctx.rank, ctx.job = rank, job
         ctx.numbers = [None if torch.is_tensor(value) else value for value in operands]
-        ctx.save_for_backward(*entering, *filter(torch.is_tensor, operands[parts:]), *stored_states(job, results))
+        ctx.save_for_backward(*entering, *filter(torch.is_tensor, operands[parts:]), *job.stored_states(results))
         ctx.mark_non_differentiable(results[-1], *[result for result in results if not result.is_floating_point()])
         return tuple(results)
 

@@ -1,1 +1,1 @@
-"""From the user's Python function to a graph, or else to the plain loop."""
+"""From a call's arguments and its Python function to a graph, or else to the plain loop."""

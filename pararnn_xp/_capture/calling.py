@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .. import _tree
-from .._arguments import STATE, Arguments
 from .._arrays import Array, Shape, broadcast_shapes, cast, dtype_name, is_array, namespace
 from .._errors import InputError
 from .._graph.dtypes import FLOATS, HALVES, promote, widened
+from .._program.program import Results
+from . import trees
+from .arguments import STATE, Arguments
 
 Step = Callable[..., Any]
 
@@ -27,6 +28,17 @@ class Call(NamedTuple):
         """The same call on the caller's own arrays, where a backend for another library was chosen."""
         arguments = Arguments(self.arguments.trees, self.arguments.home_name, self.arguments.labels[-1])
         return self._replace(arguments=arguments, masks=arguments.masks(self.steps, self.reverse))
+
+
+class Operands(NamedTuple):
+    """The values that a traced step takes, by role. Flattened, they are its graph's inputs, in order."""
+
+    carry: list[Array]
+    inputs: list[Array]  # Those of `xs`, and then the masks.
+    parameters: list[Any]  # With resets, the first state; the arrays in `params`; and what the step closed over.
+
+    def flat(self) -> list[Any]:
+        return [*self.carry, *self.inputs, *self.parameters]
 
 
 class StateForm(NamedTuple):
@@ -58,17 +70,17 @@ def takes_params(step: Step) -> bool:
 
 def nested(arguments: Arguments, group: int, leaves: Sequence[Any]) -> Any:
     structure = arguments.structures[group]
-    return _tree.unflatten(structure, leaves) if leaves or structure else None
+    return trees.unflatten(structure, leaves) if leaves or structure else None
 
 
 def state_leaves(arguments: Arguments, result: Any) -> list[Any]:
     """What the step returned, in the order of the state's parts."""
-    leaves = _tree.match(arguments.structures[STATE], result)
+    leaves = trees.match(arguments.structures[STATE], result)
     if leaves is None or not all(is_array(leaf) for leaf in leaves):
-        found, structure = _tree.flatten(result)
-        paths = _tree.paths(structure, "result")
+        found, structure = trees.flatten(result)
+        paths = trees.paths(structure, "result")
         parts = [f"{path} ({type(leaf).__name__})" for path, leaf in zip(paths, found, strict=True)]
-        wanted = ", ".join(_tree.paths(arguments.structures[STATE], "h0"))
+        wanted = ", ".join(trees.paths(arguments.structures[STATE], "h0"))
         raise InputError(f"The step must return arrays nested as in {wanted}, but it returned {', '.join(parts)}.")
     return leaves
 
@@ -140,8 +152,8 @@ def masked(
     return step(before, [cast(xp, xp.where(valid, x, xp.zeros_like(x)), dtype_name(x.dtype)) for x in inputs])
 
 
-def stored(types: Sequence[str], state: list[Array], following: list[Array], valid: Array | None) -> list[Array]:
-    """A step's results: the next state, and then what goes into `states`, in these types."""
+def stored(types: Sequence[str], state: list[Array], following: list[Array], valid: Array | None) -> Results:
+    """A step's results. Its outputs are what goes into `states`, in these types."""
     xp = namespace(state[0])
     following = [cast(xp, new, dtype_name(h.dtype)) for new, h in zip(following, state, strict=True)]
     shown = following = [
@@ -150,4 +162,4 @@ def stored(types: Sequence[str], state: list[Array], following: list[Array], val
     if valid is not None:
         shown = [xp.where(valid, new, xp.zeros_like(new)) for new in following]
         following = [xp.where(valid, new, h) for new, h in zip(following, state, strict=True)]
-    return following + [cast(xp, new, dtype) for new, dtype in zip(shown, types, strict=True)]
+    return Results(following, [cast(xp, new, dtype) for new, dtype in zip(shown, types, strict=True)], [])

@@ -10,11 +10,12 @@ from contextlib import nullcontext
 from math import prod
 from typing import Any
 
-from .._arguments import PARAMS, STATE
 from .._arrays import is_array, is_number
 from .._errors import BackendError, InputError, LimitError, NeedsLoop, TraceError, Untraceable
-from .._plan.plan import Plan, plan_trace
-from .._plan.sequences import MIXED
+from .._program.plan import Plan, plan_trace
+from .._program.sequences import MIXED
+from . import trees
+from .arguments import PARAMS, STATE
 from .calling import Call
 from .loop import Loop
 from .opaque import opaque_plan
@@ -29,7 +30,7 @@ def _random(source: str | None) -> TraceError:
     return TraceError(f"The step {how}. One draw would be repeated at every time step: pass the draws in through xs.")
 
 
-def _reason(error: Exception) -> str:
+def reason_for(error: Exception) -> str:
     return str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}".splitlines()[0]
 
 
@@ -106,7 +107,9 @@ class Capture:
     def __init__(self, call: Call) -> None:
         arguments = call.arguments
         self.call, self.backend = call, arguments.backend
-        self.reach = Reach(call.step, [leaf for leaf in arguments.params if not is_array(leaf)], arguments.library)
+        objects = [leaf for leaf in arguments.params if not is_array(leaf)]
+        objects += [kind for structure in arguments.structures for kind in trees.classes(structure)]
+        self.reach = Reach(call.step, objects, arguments.library)
         self.loop: Loop | None = None  # Once it has taken the first step.
         self.failure: Exception | None = None  # Of the first step, on real arrays.
         self.effect: str | None = None  # What that step changed.
@@ -174,7 +177,7 @@ class Capture:
         if not self.effect and (name := self.reach.changed(new_keys=False)):  # A cache may have met a stand-in.
             raise TraceError(
                 f"The step changes `{name}` and means to change it back, but tracing stopped in between "
-                f"({_reason(obstacle)}). Have the step work on a copy of it."
+                f"({reason_for(obstacle)}). Have the step work on a copy of it."
             )
         if self.loop is None and self.failure is None:
             self._first_step()
@@ -182,7 +185,7 @@ class Capture:
             assert self.failure is not None
             raise obstacle if isinstance(obstacle, InputError) else self.failure
         self._check_ranks()
-        loop, reason, only_loop = self.loop, _reason(obstacle), isinstance(obstacle, NeedsLoop)
+        loop, reason, only_loop = self.loop, reason_for(obstacle), isinstance(obstacle, NeedsLoop)
         if self.effect:
             reason, only_loop = f"it changes `{self.effect}`, or gets a new value from it at each call", True
             self._check_effects_end()
@@ -231,17 +234,3 @@ class Capture:
                 f"{low}, but {high}. All axes but the last are the batch: flatten a matrix into its last axis, and "
                 "reshape it in the step; or give both parts the batch's axes."
             )
-
-
-def capture_compiled(call: Call) -> Traced:
-    """A compiler that reads the caller's Python sees the step's effects itself. It keeps only a pure step."""
-    semantics = call.arguments.home.semantics
-    semantics.begin_step()
-    try:
-        traced, reason = trace_step(call, call.arguments.params), None
-    except Exception as error:
-        reason = _reason(error)
-    obstacle, control = semantics.end_step()
-    if obstacle or reason:
-        semantics.leave_compiler(f"The step gets no kernel: {obstacle or reason}.")
-    return traced._replace(gradient_control=control or traced.gradient_control)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._arguments import INPUTS, PARAMS, STATE
 from .._arrays import Array, cast, dtype_name, library_name, moveaxis, namespace
 from .._errors import InputError
-from .._methods.status import loop_status
+from .._program.program import Results
+from .arguments import INPUTS, PARAMS, STATE
 from .calling import Call, StateForm, grown, masked, nested, state_leaves, storage_types, stored, takes_params
 
 
@@ -75,8 +75,8 @@ class Loop:
                 raise InputError(f"The step returned an array of {found}, but h0 is one of {library_name(self.xp)}.")
         if (form := grown(self.arguments, self.form, following, settled)) != self.form:
             self.set_form(form)
-        results = stored(self.storage, self.fitted(state), following, flags[0])
-        return self.copies(results[: len(state)]), self.copies(results[len(state) :])
+        carry, outputs, _ = stored(self.storage, self.fitted(state), following, flags[0])
+        return self.copies(carry), self.copies(outputs)
 
     def _snapshot(self, array: Array, dtype: str) -> Array:
         narrowed = cast(self.xp, array, dtype)
@@ -92,17 +92,13 @@ class Loop:
         with np.errstate(all="ignore"):
             return self.step(self.copies(state or self.first), self.row(0)[: len(self.arguments.inputs)])
 
-    def finish(self, fell_back: bool = False) -> list[Array]:
-        """What `Backend.execute` gives: the final state's parts, the states, and the status."""
+    def finish(self) -> Results:
+        """The final state's parts, and the states."""
         xp, steps, reverse, taken = self.xp, self.call.steps, self.call.reverse, len(self.rows)
-        status = loop_status(xp, self.backend.device, fell_back)
         if not steps:
             shapes = [(*self.form.batch, 0, width) for width in self.form.widths]
-            return [
-                *map(self._snapshot, self.first, self.form.types),
-                *map(self.backend.zeros, shapes, self.storage),
-                status,
-            ]
+            final = list(map(self._snapshot, self.first, self.form.types))
+            return Results(final, list(map(self.backend.zeros, shapes, self.storage)), [])
         final, pieces = self.state, [[part[..., None, :] for part in row] for row in self.rows]
         if steps > taken:
             left = slice(0, steps - taken) if reverse else slice(taken, steps)
@@ -111,4 +107,4 @@ class Loop:
                 final, rows = self.backend.loop(self.advance, final, timed, steps - taken, reverse)
             pieces.append([moveaxis(xp, row, 0, -2) for row in rows])
         states = [xp.concat(column[::-1] if reverse else column, axis=-2) for column in zip(*pieces, strict=True)]
-        return [*[xp.concat([part], axis=-1) for part in final], *states, status]
+        return Results([xp.concat([part], axis=-1) for part in final], states, [])

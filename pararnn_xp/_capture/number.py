@@ -61,3 +61,8 @@ class Number:
 
     def __abs__(self) -> "Number":
         return self.map(abs)
+
+
+def values_of(captured: Sequence[Any], params: Sequence[Any]) -> list[Any]:
+    """What a trace captured, with its numbers worked out from these leaves of the step's params."""
+    return [value.value_in(params) if isinstance(value, Number) else value for value in captured]

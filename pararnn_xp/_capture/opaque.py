@@ -7,8 +7,8 @@ from typing import Any
 from .._arrays import Array, cast, dtype_name, moveaxis
 from .._graph.tape import Tape
 from .._graph.tracer import Tracer
-from .._plan.plan import Plan
-from .._plan.sequences import Source
+from .._program.plan import Plan
+from .._program.sequences import Source
 from .calling import masked, stored
 from .loop import Loop
 
@@ -62,6 +62,6 @@ def opaque_plan(loop: Loop) -> Plan:
         following = tape.add("call", [tape.xp.concat(state), *inputs], packed, (sum(widths),), types[0])
         return [following[start:stop] for start, stop in packed.bounds]
 
-    graph = tape.finish(stored(loop.storage, state, masked(called, state, inputs, flags, first), flags[0]))
+    graph = tape.finish(stored(loop.storage, state, masked(called, state, inputs, flags, first), flags[0]).flat())
     sources = [Source(at, None, (), node.shape, node.attr == "input") for at, node in enumerate(graph.arguments)]
     return Plan(graph, sources, loop.call.reverse)

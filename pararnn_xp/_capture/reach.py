@@ -22,8 +22,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays import library_name, namespace
-from .._backend.registry import semantics_of
-from .._backend.semantics import Semantics
+from .._runtime.registry import semantics_of
+from .._runtime.semantics import Semantics
 from .bytecode import usage
 
 LIBRARIES = sys.stdlib_module_names | frozenset(

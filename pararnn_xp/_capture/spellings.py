@@ -9,13 +9,13 @@ from typing import Any
 
 from .. import _activations, cells
 from .._errors import Untraceable
-from .._graph.ir import ELEMENTWISE, TIED
+from .._graph.operations import FUNCTIONS
 
 Spellings = dict[str, Callable[..., Any]]
 
-_STANDARD = (ELEMENTWISE - TIED - {"cast", "chain"}) | frozenset(
+_STANDARD = FUNCTIONS | frozenset(
     "broadcast_to clip full_like isfinite isinf isnan logical_and logical_not logical_or logical_xor matmul "
-    "moveaxis ones_like positive reciprocal reshape square zeros_like".split()
+    "moveaxis ones_like positive reciprocal reshape square where zeros_like".split()
 )
 _ALIASES = {
     **{f"arc{name}": f"a{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh", "tan2")},

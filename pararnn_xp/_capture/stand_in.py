@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._arrays import Shape, compile_time_constant, dtype_named
 from .._errors import TraceError, Untraceable
-from .._graph.ir import ELEMENTWISE
+from .._graph.operations import FUNCTIONS, TIED
 from .._graph.tracer import Tracer
 from . import spellings
 
@@ -230,6 +230,6 @@ class StandInNamespace:
 
     def __getattr__(self, name: str) -> Any:
         tape = self.tape
-        if name not in ELEMENTWISE and (name.startswith("__") or not hasattr(type(tape.xp), name)):
+        if name not in FUNCTIONS and name not in TIED and (name.startswith("__") or not hasattr(type(tape.xp), name)):
             return getattr(tape.library, name)
         return lambda *args, **kwargs: record(tape, name, getattr(tape.xp, name), args, kwargs)

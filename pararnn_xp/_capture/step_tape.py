@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arguments import Arguments
 from .._arrays import Array, Shape, dtype_name, is_array, library_name, namespace
-from .._backend.registry import semantics_of
 from .._errors import NeedsLoop, Untraceable
 from .._graph.dtypes import FLOATS, HALVES, ITEMSIZE, ROUNDING, widened
-from .._graph.ir import ARITHMETIC, FLOATING, PREDICATES, VIEWS
+from .._graph.operations import ARITHMETIC, FLOATING, PREDICATES, VIEWS
 from .._graph.tape import MAX_NODES, Tape
 from .._graph.tracer import Tracer
+from .._runtime.registry import semantics_of
+from .arguments import Arguments
 from .number import Number
 from .promotion import Operand, Rule, result_type
 from .stand_in import StandInNamespace
@@ -45,7 +45,7 @@ class StepTape(Tape):
         self.arguments, self.semantics, self.library_name = arguments, arguments.home.semantics, arguments.library
         self.has_scalars = arguments.library == "numpy"
         self.mode = self.semantics.mode()
-        self.has_modes = self.mode.arithmetic is not None
+        self.arithmetic, self.has_modes = self.mode[1], self.mode[1] is not None
         self.captured: list[Any] = []
         self.seen: list[tuple[Any, Any, Tracer]] = []  # Closed-over arrays, with their fingerprints.
         self.names: dict[int, tuple[int, int]] = {}
@@ -64,7 +64,7 @@ class StepTape(Tape):
     def check_mode(self) -> None:
         mode = self.semantics.mode()
         if mode != self.mode:
-            if mode.arithmetic != self.mode.arithmetic:
+            if mode[1] != self.arithmetic:
                 raise Untraceable("it changes the precision of a part of itself")
             self.gradient_control = "it computes with gradients switched off"
 
@@ -159,7 +159,7 @@ class StepTape(Tape):
         return widened(operand.type), "array" if operand.shape else "no axes"
 
     def library_type(self, rule: Rule, operands: Sequence[Operand]) -> tuple[str, bool] | None:
-        return result_type(self.library_name, self.mode.arithmetic, rule, tuple(operands))
+        return result_type(self.library_name, self.arithmetic, rule, tuple(operands))
 
     def unify(self, operands: Sequence[Any], op: str = "add") -> list[Tracer]:
         dtype, weak = self._plain_type(operands), False
@@ -213,7 +213,7 @@ class StepTape(Tape):
         """What the value may be a view of."""
         index, part = value.index, None
         while self.nodes[index][0] in VIEWS:
-            op, (source,), attr, shape, _ = self.nodes[index]
+            op, (source,), attr, shape = self.nodes[index][:4]
             if op == "slice":
                 dense = all(step == 1 for _, step in attr)
                 part = (source, tuple([start for start, _ in attr]), shape) if dense else None

@@ -3,23 +3,24 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .. import _tree
-from .._arguments import INPUTS, PARAMS, STATE
 from .._arrays import dtype_name, is_array
 from .._errors import NeedsLoop
 from .._graph.tracer import Tracer
+from . import trees
+from .arguments import INPUTS, PARAMS, STATE
 from .calling import Call, StateForm, grown, masked, nested, state_leaves, storage_types, stored, takes_params
 from .stand_in import StandIn
 from .step_tape import StepTape
 
 
 class Traced(NamedTuple):
-    """A step, ready for a backend. Its leaves are the state, the inputs, the masks, the params, and `captured`."""
+    """A step, ready for a backend."""
 
     trace: Any  # What `Backend.execute` takes: the nodes, the outputs and the direction; or their plan.
-    captured: list[Any]
+    captured: list[Any]  # The numbers and closed-over arrays that became parameters.
     form: StateForm
     gradient_control: str | None = None  # Why the graph's gradient would not be the loop's.
+    reach: Any = None  # If a `Cell` keeps the trace: what must not change for it to hold.
 
 
 def _run(call: Call, form: StateForm, params: Sequence[Any]) -> tuple[StepTape, list[Tracer], list[Tracer], Any]:
@@ -45,14 +46,15 @@ def _run(call: Call, form: StateForm, params: Sequence[Any]) -> tuple[StepTape, 
 
     def step(state: list[Tracer], inputs: list[Tracer]) -> list[Tracer]:
         h, x = ([StandIn(tape, tracer) for tracer in group] for group in (state, inputs))
-        trees = [nested(arguments, STATE, h), nested(arguments, INPUTS, x), nested(arguments, PARAMS, fixed)]
+        given = [nested(arguments, STATE, h), nested(arguments, INPUTS, x), nested(arguments, PARAMS, fixed)]
         try:
-            result = call.step(*trees) if params or takes_params(call.step) else call.step(*trees[:2])
+            result = call.step(*given) if params or takes_params(call.step) else call.step(*given[:2])
         except Exception as error:
-            raise tape.failure or error  # noqa: B904  The first names the cause best. Dynamo 2.11 cannot read `from`.
+            # The tape's first failure names the cause best. Dynamo 2.11 cannot read `raise ... from`.
+            raise tape.failure or error  # noqa: B904
         if tape.unused_methods > 0:
             raise NeedsLoop("it tests which methods an array has")
-        if not _is_unchanged(trees[2], fixed, arguments.structures[PARAMS]):
+        if not _is_unchanged(given[2], fixed, arguments.structures[PARAMS]):
             raise NeedsLoop("it changes params")
         leaves = state_leaves(arguments, result)
         following = [tape.read(new.tracer) if isinstance(new, StandIn) else tape.lift(new) for new in leaves]
@@ -63,11 +65,11 @@ def _run(call: Call, form: StateForm, params: Sequence[Any]) -> tuple[StepTape, 
     return tape, state, masked(step, state, inputs, flags, first), flags[0]
 
 
-def _is_unchanged(tree: Any, leaves: Sequence[Any], structure: _tree.Structure) -> bool:
+def _is_unchanged(tree: Any, leaves: Sequence[Any], structure: trees.Structure) -> bool:
     """Whether a container still holds these very leaves."""
     if structure is None:
         return True
-    found = _tree.match(structure, tree)
+    found = trees.match(structure, tree)
     return found is not None and all(a is b for a, b in zip(found, leaves, strict=True))
 
 
@@ -77,8 +79,10 @@ def trace_step(call: Call, params: Sequence[Any]) -> Traced:
     while True:
         tape, state, following, valid = _run(call, form, params)
         before, form = form, grown(call.arguments, form, following, settled, tape.captured)
-        if all(new == old for new, old in zip(form, before, strict=True)):  # Whole, Dynamo 2.12 would fix the sizes.
+        # Field by field, since Dynamo 2.12 pins symbolic sizes when it compares named tuples.
+        if all(new == old for new, old in zip(form, before, strict=True)):
             break
         settled = True
-    outputs = tuple([value.index for value in stored(storage_types(call.arguments, form), state, following, valid)])
+    results = stored(storage_types(call.arguments, form), state, following, valid)
+    outputs = tuple([value.index for value in results.flat()])
     return Traced((tuple(tape.nodes), outputs, call.reverse), tape.captured, form, tape.gradient_control)

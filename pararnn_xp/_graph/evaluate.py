@@ -14,9 +14,11 @@ import numpy as np
 
 from .._arrays import Array, Shape, dtype_named, is_number
 from . import portable
-from .ir import Graph, Node
+from .graph import Graph
+from .node import Node
+from .operations import ELEMENTWISE
 
-Product = Callable[[Array, Array], Array]  # Of two matrices, or of stacks of them.
+Matmul = Callable[[Array, Array], Array]  # Of two matrices, or of stacks of them.
 
 
 def _lead(value: Array, node: Node) -> Shape:
@@ -30,7 +32,7 @@ def _ranked(xp: Any, value: Array, node: Node, rank: int) -> Array:
     return xp.reshape(value, _lead(value, node) + (1,) * (rank - len(node.shape)) + node.shape)
 
 
-def _slice(xp: Any, node: Node, of: Node) -> Callable[[Array], Array]:
+def _slice(xp: Any, node: Node) -> Callable[[Array], Array]:
     rank, key, flipped = len(node.shape), [], []
     for axis, ((start, step), count) in enumerate(zip(node.attr, node.shape, strict=True)):
         if step < 0:  # torch has no negative steps.
@@ -41,9 +43,9 @@ def _slice(xp: Any, node: Node, of: Node) -> Callable[[Array], Array]:
     return (lambda x: xp.flip(x[index], axis=tuple(flipped))) if flipped else (lambda x: x[index])
 
 
-def _permute(xp: Any, node: Node, of: Node) -> Callable[[Array], Array]:
+def _permute(xp: Any, node: Node) -> Callable[[Array], Array]:
     def permute(x: Array) -> Array:
-        lead = x.ndim - len(of.shape)
+        lead = x.ndim - len(node.shape)
         return xp.permute_dims(x, (*range(lead), *(lead + axis for axis in node.attr)))
 
     return permute
@@ -60,7 +62,7 @@ def _concat(xp: Any, node: Node, *of: Node) -> Callable[..., Array]:
     return concat
 
 
-def _matmul(product: Product, xp: Any, node: Node, left: Node, right: Node) -> Callable[[Array, Array], Array]:
+def _matmul(product: Matmul, xp: Any, node: Node, left: Node, right: Node) -> Callable[[Array, Array], Array]:
     rank, inner = len(node.shape), left.shape[-1]
 
     def matmul(x: Array, y: Array) -> Array:
@@ -77,7 +79,7 @@ def _matmul(product: Product, xp: Any, node: Node, left: Node, right: Node) -> C
     return matmul
 
 
-def _operation(xp: Any, device: Any, product: Product, node: Node, of: list[Node]) -> Callable[..., Array]:
+def _operation(xp: Any, device: Any, product: Matmul, node: Node, of: list[Node]) -> Callable[..., Array]:
     """The node as a function of its arguments' values."""
     rank, dtype = len(node.shape), dtype_named(xp, node.dtype)
     if hasattr(xp, "tape") and node.op in ("const", "eye", "call"):
@@ -97,14 +99,16 @@ def _operation(xp: Any, device: Any, product: Product, node: Node, of: list[Node
             return lambda x: xp.sum(x, axis=tuple(axis - rank for axis in node.attr), dtype=dtype, keepdims=True)
         case "call":
             return node.attr
-        case "slice" | "permute" | "concat" | "matmul":
-            builders: dict[str, Any] = {
-                "slice": _slice,
-                "permute": _permute,
-                "concat": _concat,
-                "matmul": partial(_matmul, product),
-            }
-            return builders[node.op](xp, node, *of)
+        case "slice":
+            return _slice(xp, node)
+        case "permute":
+            return _permute(xp, node)
+        case "concat":
+            return _concat(xp, node, *of)
+        case "matmul":
+            return _matmul(product, xp, node, *of)
+    if node.op not in ELEMENTWISE:
+        raise KeyError(node.op)
     if hasattr(xp, "tape"):  # Mapping a graph over a new axis gives a graph of the same operations.
         function = partial(xp.chain, guarded=node.attr) if node.op == "chain" else getattr(xp, node.op)
     elif node.op == "chain" and not node.attr:
@@ -119,7 +123,7 @@ def _operation(xp: Any, device: Any, product: Product, node: Node, of: list[Node
 
 
 def _instructions(
-    graph: Graph, xp: Any, device: Any, product: Product, varying: tuple[int, ...]
+    graph: Graph, xp: Any, device: Any, product: Matmul, varying: tuple[int, ...]
 ) -> tuple[list[Any], list[Any]]:
     """What to do once, and what to do on each call: (node, function, arguments, values now dead)."""
     moving = graph.dependents(graph.inputs[position] for position in varying)
@@ -145,7 +149,7 @@ def _execute(instructions: list[Any], values: list[Array]) -> None:
 
 
 def bind(
-    graph: Graph, xp: Any, device: Any, fixed: Mapping[int, Array], product: Product = operator.matmul
+    graph: Graph, xp: Any, device: Any, fixed: Mapping[int, Array], product: Matmul = operator.matmul
 ) -> Callable[..., list[Array]]:
     """The graph as a function of its other inputs. What follows from the fixed ones is computed once."""
     varying = tuple(position for position in range(len(graph.inputs)) if position not in fixed)
@@ -170,7 +174,7 @@ def bind(
 
 
 def evaluate(
-    graph: Graph, xp: Any, device: Any, inputs: Sequence[Array], product: Product = operator.matmul
+    graph: Graph, xp: Any, device: Any, inputs: Sequence[Array], product: Matmul = operator.matmul
 ) -> list[Array]:
     numbers = {position: value for position, value in enumerate(inputs) if is_number(value)}
     with np.errstate(all="ignore"):  # A branch that `where` drops, or an iterate, may overflow harmlessly.

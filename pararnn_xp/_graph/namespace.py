@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .._arrays import dtype_name, is_array
 from .._errors import Untraceable
 from .dtypes import FLOATS
-from .ir import BINARY, ELEMENTWISE, TIED
+from .operations import BINARY, FUNCTIONS, TIED
 from .shaping import Axes, Shaping, axes_in
 
 if TYPE_CHECKING:
@@ -24,9 +24,9 @@ class Namespace(Shaping):
     def __getattr__(self, name: str) -> Any:
         if name in TIED:
             return lambda *args: self.tape.add(name, args, None, self.tape.common_shape(name, args), args[0].type)
-        if name in ELEMENTWISE:
-            if name in BINARY:
-                return lambda x1, x2, /: self.tape.elementwise(name, x1, x2)
+        if name in BINARY:
+            return lambda x1, x2, /: self.tape.elementwise(name, x1, x2)
+        if name in FUNCTIONS:
             return lambda x, /: self.tape.elementwise(name, x)
         return getattr(self.tape.library, name)
 

@@ -24,7 +24,8 @@ def relu(xp: Any, x: Array) -> Array:
 
 def chain(xp: Any, x1: Array, x2: Array) -> Array:
     product = x1 * x2
-    if isinstance(product, np.ndarray) and not np.isnan(product).any():  # Only NumPy can look at no cost.
+    # Looking for NaN first saves work in NumPy. Other libraries would wait for a device, or have no values yet.
+    if isinstance(product, np.ndarray) and not np.isnan(product).any():
         return product
     return xp.where((x1 == 0) | (x2 == 0), 0.0, product)
 
@@ -93,23 +94,23 @@ def _wraps(rest: Array, divisor: Array) -> Array:
 
 
 def remainder(xp: Any, x1: Array, x2: Array) -> Array:
-    rest = xp.tape.elementwise("fmod", x1, x2)
+    rest = xp.tape.instruction("fmod", x1, x2)
     return xp.where(_wraps(rest, x2), rest + x2, rest)
 
 
 def floor_divide(xp: Any, x1: Array, x2: Array) -> Array:
-    rest = xp.tape.elementwise("fmod", x1, x2)
+    rest = xp.tape.instruction("fmod", x1, x2)
     if x1.type.startswith("float"):
         quotient = xp.where(x2 == 0, x1 / x2, xp.round((x1 - rest) / x2))
     else:
-        quotient = xp.tape.elementwise("quotient", x1, x2)
+        quotient = xp.tape.instruction("quotient", x1, x2)
     return xp.where(_wraps(rest, x2), quotient - 1, quotient)
 
 
 def _shifted(name: str, x1: Array, x2: Array, beyond: Array) -> Array:
     """C leaves a shift past the width undefined."""
     within = (x2 >= 0) & (x2 < 8 * ITEMSIZE[x1.type])
-    return x1.tape.xp.where(within, x1.tape.elementwise(name, x1, x2), beyond)
+    return x1.tape.xp.where(within, x1.tape.instruction(name, x1, x2), beyond)
 
 
 def bitwise_left_shift(xp: Any, x1: Array, x2: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Records operations on tracers as nodes. `torch.compile` traces through this, so it stays plain."""
+"""Records operations on tracers as nodes. `torch.compile` reads this code, so it keeps to simple Python."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +8,10 @@ import numpy as np
 from .._arrays import Shape, broadcast_shapes, is_number
 from .._errors import InputError, LimitError, Untraceable
 from .dtypes import FLOATS, HALVES, ITEMSIZE, promote, widened
-from .ir import ARITHMETIC, BITWISE, FLOATING, PREDICATES, ROUNDINGS, Graph, Node, ancestors
+from .graph import Graph, ancestors
 from .namespace import Namespace
+from .node import Node
+from .operations import ARITHMETIC, BITWISE, FLOATING, FUNCTIONS, PREDICATES, ROUNDINGS
 from .tracer import Tracer
 
 MAX_NODES = 20_000
@@ -29,8 +31,8 @@ class Tape:
         self.known: dict[tuple[Any, ...], int] = {}
         self.xp = Namespace(self)
 
-    def add(self, op: str, args: Sequence[Tracer], attr: Any, shape: Shape, dtype: str) -> Tracer:
-        node = (op, tuple([arg.index for arg in args]), attr, shape, dtype)
+    def add(self, op: str, args: Sequence[Tracer], attr: Any, shape: Shape, dtype: str, subgraphs: Any = ()) -> Tracer:
+        node = (op, tuple([arg.index for arg in args]), attr, shape, dtype, subgraphs)
         index = self.known.setdefault(node, len(self.nodes)) if self.interns else len(self.nodes)
         if index == len(self.nodes):
             self.nodes.append(node)
@@ -39,7 +41,7 @@ class Tape:
         return Tracer(self, index, shape, dtype)
 
     def input(self, role: str, shape: Shape, dtype: str) -> Tracer:
-        self.nodes.append(("input", (), role, shape, dtype))
+        self.nodes.append(("input", (), role, shape, dtype, ()))
         return Tracer(self, len(self.nodes) - 1, shape, dtype)
 
     def constant(self, value: Any, dtype: str, shape: Shape = ()) -> Tracer:
@@ -56,7 +58,11 @@ class Tape:
         return Graph(self.nodes, [output.index for output in outputs])
 
     def copy(self, node: Node, args: Sequence[Tracer]) -> Tracer:
-        return self.add(node.op, args, node.attr, node.shape, node.dtype)
+        return self.add(node.op, args, node.attr, node.shape, node.dtype, node.subgraphs)
+
+    def inputs_of(self, graph: Graph) -> list[Tracer]:
+        """New inputs like the graph's."""
+        return [self.input(node.attr, node.shape, node.dtype) for node in graph.arguments]
 
     def inline(self, graph: Graph, inputs: Sequence[Tracer]) -> list[Tracer]:
         values = graph.fold(inputs, self.copy)
@@ -103,6 +109,8 @@ class Tape:
         return [self.cast(x, dtype) if isinstance(x, Tracer) else self.number(x, dtype) for x in lifted]
 
     def elementwise(self, op: str, *operands: Any) -> Tracer:
+        if op not in FUNCTIONS:
+            raise KeyError(op)
         args = self.unify(operands, op)
         dtype = args[0].type
         if dtype not in FLOATS:
@@ -113,6 +121,11 @@ class Tape:
         elif op in BITWISE:
             raise Untraceable(f"it calls {op} on {dtype} values")
         return self.add(op, args, None, self.common_shape(op, args), "bool" if op in PREDICATES else dtype)
+
+    def instruction(self, name: str, *operands: Any) -> Tracer:
+        """An operation of a kernel's target, on scalars of one type. Only that target's printer knows it."""
+        args = self.unify(operands)
+        return self.add(name, args, None, (), args[0].type)
 
     def common_shape(self, op: str, args: Sequence[Tracer]) -> Shape:
         shape = args[0].shape

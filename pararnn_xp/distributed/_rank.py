@@ -2,27 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
-from math import prod
 from typing import Any
 
 from .._arrays import Array, cast, dtype_name
-from .._backend.base import Job
-from .._backend.driver import Driver
-from .._backend.kernels import result_types
-from .._errors import InputError, LimitError
-from .._graph.dtypes import ITEMSIZE
-from .._methods.dispatch import MAX_JACOBIAN_BYTES
-from .._methods.iterate import iterate
-from .._methods.options import Auto, Sequential, Shooting
-from .._methods.status import loop_status
-from .._plan.channels import MAX_SLOTS
-from ._iterations import ITERATIONS
-
-MAX_AUTO_SLOTS = 4  # A link costs the cube of a channel's size. Past this, taking turns is faster.
+from .._errors import InputError
+from .._runtime.borrower import Borrower
+from .._solvers.driver import Task
+from .._solvers.job import Job
+from .._solvers.options import Auto, Method, Sequential, Shooting
+from ._solvers import SOLVERS
 
 
-class Rank(Driver):
+class Rank(Borrower):
     """A backend whose jobs are this rank's stretch of a longer one. All ranks must make the same calls.
 
     Only the ranks that hold steps are counted and numbered, in order of time. One that holds none has the
@@ -44,24 +35,22 @@ class Rank(Driver):
 
     # ---- Solving
 
-    def run(
-        self, job: Job, operands: Sequence[Array], guess: Sequence[Array] = (), outputs: Sequence[Array] | None = None
-    ) -> list[Array]:
+    def run(self, job: Job, operands: Sequence[Array], guess: Sequence[Array] = (), outputs: Any = None) -> list[Array]:
         """The state after this stretch, its outputs, its share of the totals, and the status of all ranks.
 
         The state in `operands` counts on the first rank alone. A lagged input's edge is this stretch's own.
         """
         if not job.steps:
             return self._stand_by(job, operands, guess)
-        xp, job, parts = self.xp, self.resolve(job), len(job.program.state)
+        xp, job, (carry, others) = self.xp, self.resolve(job), job.program.split_carry(operands)
         first = [
             self.gather(xp.broadcast_to(cast(xp, part, dtype), shape))[self.first(job.program.reverse), ...]
-            for part, (shape, dtype) in zip(operands[:parts], result_types(job), strict=False)
+            for part, (shape, dtype) in zip(carry, job.result_types(), strict=False)
         ]
-        operands = [*first, *operands[parts:]]
+        operands = [*first, *others]
         if isinstance(job.method, Sequential):
-            return [*self.relay(job, operands), loop_status(xp, self.device)]
-        return iterate(ITERATIONS[type(job.method)](self, job, operands, guess))
+            return [*self.relay(job, operands), self.loop_status()]
+        return SOLVERS[type(job.method)](Task(self, job, operands, guess)).solve()
 
     def _stand_by(self, job: Job, operands: Sequence[Array], guess: Sequence[Array]) -> list[Array]:
         """With no steps, a rank keeps in time with the others by solving one step of zeros."""
@@ -72,54 +61,41 @@ class Rank(Driver):
         ports = zip(operands, job.program.operands, strict=True)
         operands = [padded(array) if port.role == "input" else array for array, port in ports]
         status = self.run(job._replace(steps=1), operands, [padded(part) for part in guess])[-1]
-        return [*(self.zeros(*each) for each in result_types(job)[:-1]), status]
+        return [*(self.zeros(*each) for each in job.result_types()[:-1]), status]
 
     def relay(self, job: Job, operands: Sequence[Array]) -> list[Array]:
         """The loop: the ranks take turns, and each hands its last state on."""
-        job, parts = job._replace(method=Sequential()), len(job.program.state)
+        job, (first, others) = job._replace(method=Sequential()), job.program.split_carry(operands)
 
         def take_turn(carry: tuple[Any, list[Array], list[Array]]) -> tuple[Any, list[Array], list[Array]]:
             turn, state, kept = carry
             whose = self.size - 1 - turn if job.program.reverse else turn
-            results = self.cond(self.index == whose, lambda: self.alone(job, [*state, *operands[parts:]]), lambda: kept)
-            return turn + 1, [self.gather(part)[whose, ...] for part in results[:parts]], results
+            results = self.cond(self.index == whose, lambda: self.alone(job, [*state, *others]), lambda: kept)
+            return turn + 1, [self.gather(part)[whose, ...] for part in job.program.group(results).carry], results
 
-        waiting = [self.xp.broadcast_to(self.zeros((), dtype), shape) for shape, dtype in result_types(job)[:-1]]
-        return self.while_loop(lambda carry: carry[0] < self.size, take_turn, (0, list(operands[:parts]), waiting))[2]
+        waiting = [self.xp.broadcast_to(self.zeros((), dtype), shape) for shape, dtype in job.result_types()[:-1]]
+        return self.while_loop(lambda carry: carry[0] < self.size, take_turn, (0, first, waiting))[2]
 
-    def resolve(self, job: Job) -> Job:
-        """The method is the same on every rank, so it cannot depend on the length. The chunk can."""
-        method = job.method
-        if isinstance(method, Sequential):
-            return job
-        if not isinstance(method, (Auto, *ITERATIONS)):
-            names = ", ".join(kind.name for kind in (Auto, Sequential, *ITERATIONS))  # type: ignore[attr-defined]
-            raise InputError(f"Across devices, method must be one of {names}, not {method.name}.")
-        obstacle = self.obstacle(job)
-        if obstacle and not isinstance(method, Auto):
-            raise obstacle
-        if isinstance(method, Auto):
-            method = Sequential() if obstacle or job.program.slots > MAX_AUTO_SLOTS else Shooting(patience=2)
-        if not prod(job.batch):
-            method = Sequential()
-        if isinstance(method, Shooting) and method.chunk is None:
-            size = max(1, min(job.steps, self.kernels.chunk(job) if self.kernels else self.chunk(job)))
-            # Steps that fill no chunk run by themselves, so there should be few.
-            method = replace(method, chunk=max(1, job.steps // max(1, job.steps // size)))
-        job = job._replace(method=method)
-        if not isinstance(method, Sequential):
-            self._check_memory(job)
-        return job
+    # ---- Choices. The method must be the same on every rank, so it cannot depend on the length. The chunk can.
 
-    def _check_memory(self, job: Job) -> None:
+    def obstacle(self, job: Job) -> Exception | None:
+        if not isinstance(job.method, (Auto, *SOLVERS)):
+            names = "auto, sequential, newton, shooting"
+            return InputError(f"Across devices, method must be one of {names}, not {job.method.name}.")
+        return super().obstacle(job)
+
+    def choose(self, job: Job) -> Method:
+        return Shooting(patience=2) if job.program.has_cheap_jacobian else Sequential()
+
+    def chunk(self, job: Job) -> int:
+        size = min(job.steps, self.kernels.chunk(job) if self.kernels else super().chunk(job))
+        return job.steps // (job.steps // size)  # Steps that fill no chunk run by themselves, so there should be few.
+
+    def check_memory(self, job: Job) -> None:
         """A rank holds a Jacobian for each of its own links, and one for each rank."""
-        slots = job.program.slots
-        count = prod(job.batch) * (job.steps // getattr(job.method, "chunk", 1) + self.size)
-        if slots > MAX_SLOTS and count * slots**2 * ITEMSIZE[job.program.state[0].dtype] > MAX_JACOBIAN_BYTES:
-            raise LimitError(
-                f"{job.method.name} would hold {count:,} Jacobians of {slots} × {slots} on one rank, which is "
-                f'more than {MAX_JACOBIAN_BYTES / 2**30} GiB. Use method="auto".'
-            )
+        if not isinstance(job.method, Sequential):
+            links = job.steps // getattr(job.method, "chunk", 1) + self.size
+            job.check_jacobians(links, f"On one rank, {job.method.name}", 'Use method="auto".')
 
     # ---- Neighbours
 

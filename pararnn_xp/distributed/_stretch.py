@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from hashlib import sha256
 from typing import Any
 
-from .._arguments import INPUTS, PARAMS, STATE
+from .._api.problem import Problem
+from .._api.solve import Solution
 from .._arrays import Array, dtype_name, is_array, namespace
-from .._backend.base import Job
-from .._backend.serial import encode
+from .._capture.arguments import INPUTS, PARAMS, STATE
 from .._capture.capture import Untraced
 from .._errors import InputError, TraceError
-from .._methods.options import Method, Sequential, as_method
-from .._problem import Problem
-from .._solve import Solution
+from .._solvers.job import Job
+from .._solvers.options import Method, Sequential, as_method
 
 
 class Stretch(Problem):
@@ -62,20 +61,19 @@ class Stretch(Problem):
             "the batch shape": str(self.batch),
             "reverse": str(self.reverse),
             "method": repr(self.job.method),
-            "the step": "the graph " + sha256(encode(self.job.program, Sequential()).encode()).hexdigest()[:12],
+            "the step": "the graph "
+            + sha256(self.job._replace(method=Sequential()).encode().encode()).hexdigest()[:12],
         }
 
-    def operands(self, offset: Any, total: int) -> list[Array]:
-        """The job's operands, for a stretch that begins `offset` steps into all `total`."""
-        leaves, arguments, xp = list(self.leaves), self.arguments, self.backend.xp
+    def job_operands(self, offset: Any, total: int) -> list[Array]:
+        """For a stretch that begins `offset` steps into all `total`."""
+        valid, restart = self.call.masks
         if self.lengths is not None:
-            time = offset + xp.arange(self.steps, device=self.backend.device)[:, None]
-            valid = len(arguments.state) + len(arguments.inputs)  # The masks' place among the leaves.
-            leaves[valid], last = arguments.within(self.lengths, time, total, "the steps on all ranks", self.reverse)
-            if self.reverse:
-                leaves[valid + 1] = leaves[valid + 1] | last
-        return self.plan("solve").operands(self.backend, leaves)
+            time = offset + self.backend.xp.arange(self.steps, device=self.backend.device)[:, None]
+            valid, last = self.arguments.within(self.lengths, time, total, "the steps on all ranks", self.reverse)
+            restart = restart | last if self.reverse else restart
+        return self.backend.operands(self.plan("solve"), self.operands([valid, restart]).flat())
 
     def solution(self, results: Sequence[Array]) -> Solution:
-        """`results` are the final state's parts, the states, and the status."""
-        return Solution(*self.restored(results, self.arguments))
+        """From what `run` returns."""
+        return Solution(*self.restored(results[:-1], results[-1], self.arguments))

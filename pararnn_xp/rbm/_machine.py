@@ -13,8 +13,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm import tqdm
 
 from .._arrays import Array, Shape, is_array
-from .._backend.registry import working_with
 from .._errors import InputError
+from .._runtime.registry import working_with
 from . import _archive
 from ._data import as_floats, batches, check_range, detached, input_errors, log_odds
 from ._place import Place, Uniform, to_numpy

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.sparse import issparse
 
 from .._arrays import Array, Shape, cast, device_of, dtype_name, dtype_named, library_name, namespace
-from .._backend.base import Backend
-from .._backend.registry import select
+from .._runtime.backend import Backend
+from .._runtime.registry import select
 
 Uniform = Callable[[Shape], Array]
 

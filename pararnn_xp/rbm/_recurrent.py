@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._activations import sigmoid
+from .._api.cell import Cell
+from .._api.solve import solve
 from .._arrays import Array, Shape, namespace
-from .._methods.options import Method
-from .._problem import Cell
-from .._solve import solve
+from .._solvers.options import Method
 from ._machine import Machine
 from ._place import Place, Uniform
 from ._settings import check_count, generator

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import InputError
-from .._methods.options import as_method
+from .._solvers.options import as_method
 
 Allowed = tuple[str, Callable[[Any], Any]]
 

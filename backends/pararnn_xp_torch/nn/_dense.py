@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 import pararnn_xp as px
 from pararnn_xp.plugin import Method, kernels_for
 
-from .._backend import is_transforming
+from .._private import is_transforming
 from ._stack import run_stack
 
 Model = TypeVar("Model", bound=nn.Module)

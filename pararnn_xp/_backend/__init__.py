@@ -1,1 +1,0 @@
-"""What a backend is, and how one is found."""

@@ -1,1 +1,0 @@
-"""The iterative methods, and the rule that decides when they have converged."""

@@ -1,0 +1,128 @@
+"""A program's tangent and adjoint. Each is a program again, so one kernel generator serves every order."""
+
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from .._graph.derivative_rules import Derivative, or_zero
+from .._graph.derivatives import pull_back, push_forward
+from .._graph.dtypes import FLOATS, widened
+from .._graph.graph import ancestors
+from .._graph.tracer import Tracer
+from .program import Draft, Port, Program, derived
+
+# Where an operand of a derivative comes from: one of the program's own, the states that one part of its
+# state went through, or a seed (the tangent of an operand, or the cotangent of a result).
+Supply = tuple[Literal["operand", "states", "seed"], int]
+
+
+class Derived(NamedTuple):
+    program: Program
+    sources: tuple[Supply, ...]
+    targets: tuple[int, ...]  # For each of its results, the result or the operand that it is the derivative of.
+
+
+class _Derivation(Draft):
+    def __init__(self, program: Program, reverse: bool) -> None:
+        super().__init__(program.channels, reverse)
+        self.program = program
+        self.sources: list[Supply] = []
+        self.targets: dict[str, list[int]] = {"state": [], "output": [], "total": []}
+
+    def source(self, source: Supply, port: Port) -> Tracer:
+        self.sources.append(source)
+        return self.take(port)
+
+    def primals(self) -> list[Tracer]:
+        """The program's operands at one step. Its state is read back from what it stored a step before."""
+        program, parts, first = self.program, len(self.program.state), len(self.operands)
+        self.sources += [("operand", at) for at in range(len(program.operands))]
+        ports = [port._replace(role="param") if at < parts else port for at, port in enumerate(program.operands)]
+        others = self.take_all(ports, first)[parts:]
+        lagged = [
+            port._replace(role="input", lag=program.direction, edge=first + at) for at, port in enumerate(program.state)
+        ]
+        return [self.source(("states", at), port) for at, port in enumerate(lagged)] + others
+
+    def target(self, at: int, port: Port, value: Tracer) -> None:
+        self.targets[port.role].append(at)
+        self.give(port.role, self.tape.cast(value, port.dtype), port.layout)
+
+    def pruned(self) -> Derived:
+        """Without the operands that it does not read. A linear program's derivative needs no states."""
+        whole = self.finish()
+        used = ancestors(whole.graph.nodes, whole.graph.outputs)
+        kept = {at for at, port in enumerate(whole.operands) if port.role == "state" or whole.graph.inputs[at] in used}
+        order = sorted(kept | {whole.operands[at].edge for at in kept if whole.operands[at].lag})
+        draft = Draft(whole.channels, whole.reverse)
+        ports = {at: whole.operands[at] for at in order}
+        taken = {
+            at: draft.take(port._replace(edge=order.index(port.edge)) if port.lag else port)
+            for at, port in ports.items()
+        }
+        inputs = [
+            taken[at] if at in taken else draft.tape.constant(0, port.dtype, (port.width,))
+            for at, port in enumerate(whole.operands)
+        ]
+        draft.give_all(whole.results, draft.tape.inline(whole.graph, inputs))
+        targets = tuple(at for group in self.targets.values() for at in group)
+        return Derived(draft.finish(), tuple(self.sources[at] for at in order), targets)
+
+
+def _real_state(program: Program) -> list[int]:
+    return [at for at, port in enumerate(program.state) if port.dtype in FLOATS]
+
+
+@derived
+def tangent(program: Program, moved: tuple[int, ...]) -> Derived:
+    """The tangents of the results, given those of the `moved` operands. It is linear in its seeds."""
+    draft = _Derivation(program, program.reverse)
+    seeds: list[Derivative] = [None] * len(program.operands)
+    for at in sorted({*_real_state(program), *moved}):
+        seeds[at] = draft.source(("seed", at), program.operands[at])
+    values, tangents = push_forward(program.graph, draft.primals(), seeds)
+    for at, port in enumerate(program.results):
+        if port.dtype in FLOATS:
+            draft.target(at, port, or_zero(tangents[at], values[at]))
+    return draft.pruned()
+
+
+@derived
+def adjoint(program: Program, wanted: tuple[int, ...], given: tuple[int, ...]) -> Derived:
+    """The cotangents of the state and the `wanted` operands, from those of the `given` results.
+
+    It runs against the program's direction, and gives each lane's share: what was broadcast is yet to be summed.
+    """
+    draft = _Derivation(program, not program.reverse)
+    seeds: list[Derivative] = [None] * len(program.results)
+    for at in sorted({*_real_state(program), *given}):
+        port = program.results[at]
+        role: Literal["state", "input", "param"] = (
+            "input" if port.role == "output" else "param" if port.role == "total" else "state"
+        )
+        seeds[at] = draft.tape.cast(draft.source(("seed", at), port._replace(role=role)), widened(port.dtype))
+    primals = draft.primals()
+    cotangents = pull_back(program.graph, primals, seeds)
+    for at in sorted({*_real_state(program), *wanted}):
+        port = program.operands[at]
+        if port.role == "param" or port.layout == "shared":
+            port = port._replace(dtype=widened(port.dtype), layout="planar" if port.layout == "shared" else port.layout)
+        port = port._replace(role="output" if port.role == "input" else "total" if port.role == "param" else "state")
+        draft.target(at, port, or_zero(cotangents[at], primals[at]))
+    return draft.pruned()
+
+
+@derived
+def with_states(program: Program) -> Program:
+    """The program with its states for its only outputs."""
+    draft = Draft(program.channels, program.reverse)
+    following = draft.tape.inline(program.graph, draft.take_all(program.operands))
+    for value, port in zip(following, program.state, strict=False):
+        draft.give("state", value, port.layout)
+        draft.give("output", value, port.layout)
+    return replace(draft.finish(), keeps_states=True)
+
+
+@derived
+def without_lags(program: Program) -> Program:
+    """The program for inputs that are shifted already."""
+    return replace(program, operands=tuple(port._replace(lag=0, edge=0) for port in program.operands))

@@ -1,0 +1,65 @@
+"""A traced step as a program, and the way from the step's arguments to the program's operands."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from .._arrays import Array, is_number
+from .._graph.evaluate import Matmul, evaluate
+from .._graph.graph import Graph
+from .channels import split_channels
+from .sequences import Source, per_sequence
+
+_cached_split = lru_cache(maxsize=256)(split_channels)
+
+
+class Plan:
+    def __init__(self, graph: Graph, sources: Sequence[Source], reverse: bool) -> None:
+        """`graph` is the step of one sequence, with an input for each of `sources`."""
+        self.sources = sources
+        prologue, self.program = (split_channels if graph.opaque else _cached_split)(graph, reverse)
+        # Most operands are arguments as they stand, and never meet the evaluator.
+        self.direct = [_argument(prologue, index) for index in prologue.outputs]
+        self.hoisted = Graph(
+            prologue.nodes, [i for i, at in zip(prologue.outputs, self.direct, strict=True) if at is None]
+        )
+
+    def direct_leaves(self) -> list[int] | None:
+        """Which of the step's arguments each operand is, if all are arguments as they stand."""
+        sources = [self.sources[at] for at in self.direct if at is not None and self.sources[at].order is None]
+        return [source.leaf for source in sources] if len(sources) == len(self.direct) else None
+
+    def operands(self, xp: Any, device: Any, project: Matmul, leaves: Sequence[Any]) -> list[Array]:
+        arguments = [leaves[s.leaf] if s.order is None else s.arrange(xp, leaves[s.leaf]) for s in self.sources]
+        if not self.hoisted.outputs:
+            return [arguments[at] for at in self.direct if at is not None]
+        timed = [_with_time(xp, array, source) for array, source in zip(arguments, self.sources, strict=True)]
+        computed = iter(evaluate(self.hoisted, xp, device, timed, project))
+        operands = []
+        for at, port in zip(self.direct, self.program.operands, strict=True):
+            array = next(computed) if at is None else arguments[at]
+            operands.append(array[..., 0, :] if at is None and port.role == "param" and array.ndim > 1 else array)
+        return operands
+
+
+def _argument(prologue: Graph, index: int) -> int | None:
+    """Which input a node is, if it is one but for reshaping that changes nothing."""
+    shape = prologue.nodes[index].shape
+    while prologue.nodes[index].op == "reshape":
+        (index,) = prologue.nodes[index].args
+    node = prologue.nodes[index]
+    return (
+        prologue.inputs.index(index) if node.op == "input" and (node.shape == shape or node.attr == "number") else None
+    )
+
+
+def _with_time(xp: Any, array: Array, source: Source) -> Array:
+    """A parameter that differs across the batch needs a time axis to meet the inputs."""
+    if source.timed or is_number(array) or array.ndim == len(source.features):
+        return array
+    return xp.expand_dims(array, axis=-1 - len(source.features))
+
+
+@lru_cache(maxsize=1024)
+def plan_trace(nodes: tuple[Any, ...], outputs: tuple[int, ...], reverse: bool) -> Plan:
+    return Plan(*per_sequence(Graph(nodes, outputs)), reverse)

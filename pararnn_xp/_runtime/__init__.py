@@ -1,0 +1,1 @@
+"""What a backend is, how one is found, and what it keeps between calls."""
