@@ -1,9 +1,11 @@
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib.util import find_spec
+from itertools import count
 from math import prod
 from operator import attrgetter
 from typing import Any
@@ -34,6 +36,7 @@ from ._dense_launch import dense_launcher
 from ._jit import host
 from ._launch import compile_ahead, make_launcher
 from ._memory import HUGE_BYTES, address_of, aligned, prefer_huge_pages, viewed
+from ._replay import Recording
 from ._target import LANES
 from ._threads import thread_count
 
@@ -81,6 +84,8 @@ class NumpyBackend(KernelBackend):
         return (dense_launcher if stage(program) else make_launcher)(program, span, forms)
 
     def solver(self, job: Job, forms: tuple[Form, ...]) -> Callable[[bytes], None] | None:
+        if isinstance(job.method, Shooting) and self.has_kernels(job):
+            return _shooting_solver(self, job, forms)
         if not isinstance(job.method, Sequential):
             return None
         sweep = self.launcher(job.program, job.span, forms)
@@ -121,3 +126,35 @@ class NumpyBackend(KernelBackend):
         if stage(job.program):
             return "generated CPU kernel for a dense cell", "the cell's matrices fit in the cache"
         return "generated CPU kernel", "the cell unrolls into scalar code"
+
+
+class _Recorder(NumpyBackend):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(np, "cpu")
+        self.empty, self.store, self.recording = recording.empty, recording.store, recording  # type: ignore[method-assign]
+
+    def launch(self, program: Program, span: Span, arrays: Sequence[Any]) -> None:
+        self.recording.launch(partial(self.located_launcher, program, span), arrays)
+
+
+def _shooting_solver(backend: NumpyBackend, job: Job, forms: tuple[Form, ...]) -> Callable[[bytes], None] | None:
+    """A job is recorded when it comes a second time, and replayed from then on, unless that takes too much memory."""
+    if len(forms) > len(job.program.operands) + len(job.program.results):  # There is a guess.
+        return None
+    forms, lock, calls = (*forms, Form.contiguous((4,), "float32")), threading.Lock(), count()
+
+    def solve_on(backend: NumpyBackend, addresses: Iterable[int]) -> None:
+        buffers, operands = list(map(Buffer, addresses, forms)), len(job.program.operands)
+        backend.fill_by_sweeps(job, buffers[:operands], (), buffers[operands:])
+
+    recording = Recording(len(forms), lambda recording: solve_on(_Recorder(recording), count()))
+
+    def solve(words: bytes) -> None:
+        if recording.is_abandoned or not next(calls) or not lock.acquire(blocking=False):
+            return solve_on(backend, memoryview(words).cast("q"))
+        try:
+            recording.run(words)
+        finally:
+            lock.release()
+
+    return solve

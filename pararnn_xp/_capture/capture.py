@@ -108,7 +108,7 @@ class Capture:
         arguments = call.arguments
         self.call, self.backend = call, arguments.backend
         objects = [leaf for leaf in arguments.params if not is_array(leaf)]
-        objects += [kind for structure in arguments.structures for kind in trees.classes(structure)]
+        objects += [kind for structure in arguments.structures if structure for kind in trees.classes(structure)]
         self.reach = Reach(call.step, objects, arguments.library)
         self.loop: Loop | None = None  # Once it has taken the first step.
         self.failure: Exception | None = None  # Of the first step, on real arrays.

@@ -38,6 +38,8 @@ def _opened(node: Any, objects: bool) -> tuple[Any, Any] | None:
 
 def flatten(tree: Any, objects: bool = True) -> tuple[list[Any], Structure]:
     """Without `objects`, only tuples, lists and dicts are opened."""
+    if hasattr(tree, "__dlpack__"):
+        return [tree], None
     leaves: list[Any] = []
     return leaves, _collect(tree, leaves, objects)
 
@@ -46,7 +48,14 @@ def _collect(tree: Any, leaves: list[Any], objects: bool) -> Structure:
     if (opened := _opened(tree, objects)) is None:
         leaves.append(tree)
         return None
-    return type(tree), opened[0], tuple([_collect(child, leaves, objects) for child in opened[1]])
+    children: list[Structure] = []
+    for child in opened[1]:  # Most are arrays, and a call for each would be a fifth of a small solve's time.
+        if hasattr(child, "__dlpack__"):
+            leaves.append(child)
+            children.append(None)
+        else:
+            children.append(_collect(child, leaves, objects))
+    return type(tree), opened[0], tuple(children)
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
@@ -103,9 +112,6 @@ def paths(structure: Structure, root: str) -> list[str]:
 
 
 def classes(structure: Structure) -> list[type]:
-    """Those of the nodes that may have methods, which a step could call."""
-    if structure is None:
-        return []
-    return [structure[0]] * (structure[0] not in _BUILT_IN) + [
-        kind for child in structure[2] for kind in classes(child)
-    ]
+    """Those of a tree's nodes that may have methods, which a step could call."""
+    inner = [kind for child in structure[2] if child for kind in classes(child)]
+    return inner if structure[0] in _BUILT_IN else [structure[0], *inner]

@@ -124,8 +124,12 @@ class KernelBackend(Chunking):
     def launch(self, program: Program, span: Span, arrays: Sequence[Any]) -> None:
         """Sweeps, given the operands and then the results to fill."""
         if all(span.batch):
-            words, forms = self.locate(arrays)
-            self.remembered(program, (span, forms), lambda: self.launcher(program, span, _named(forms)))(words)
+            words, launcher = self.located_launcher(program, span, arrays)
+            launcher(words)
+
+    def located_launcher(self, program: Program, span: Span, arrays: Sequence[Any]) -> tuple[bytes, Launcher]:
+        words, forms = self.locate(arrays)
+        return words, self.remembered(program, (span, forms), lambda: self.launcher(program, span, _named(forms)))
 
     def compile_ahead(self, program: Program, forms: Sequence[Form]) -> None:
         """Compiles what `auto` might choose at another length or batch size, so that no later call waits."""
@@ -231,15 +235,18 @@ class KernelBackend(Chunking):
         if solver is not None:
             return solver(words + struct.pack("q" * len(results), *results))
         buffers = [Buffer(at, Form.contiguous(*each)) for at, each in zip(results, self.filled_types(job), strict=True)]
-        (carry, others), filled = job.program.split_carry(operands), job.program.group(buffers)
-        *found, status = self.run_solvers(
-            job, [*map(self.view, carry), *others], [*map(self.view, guess)], filled.outputs
-        )
-        carry, _, totals = job.program.group(found)
-        for buffer, value in zip(
-            [*filled.carry, *filled.totals, buffers[len(found)]], [*carry, *totals, status], strict=True
-        ):
-            self.view(buffer)[...] = value
+        carry, others = job.program.split_carry(operands)
+        self.fill_by_sweeps(job, [*map(self.view, carry), *others], [*map(self.view, guess)], buffers)
+
+    def fill_by_sweeps(self, job: Job, operands: Sequence[Any], guess: Sequence[Array], results: Sequence[Any]) -> None:
+        """The core's solvers on a resolved job. Its outputs are swept straight into their buffers."""
+        found = self.run_solvers(job, operands, guess, job.program.group(results).outputs)
+        for buffer, value in zip(results, found, strict=False):
+            if value is not buffer:
+                self.store(buffer, value)
+
+    def store(self, buffer: Buffer, value: Array) -> None:
+        self.view(buffer)[...] = value
 
     def sweep(self, program: Program, span: Span, operands: Sequence[Array], outputs: Outputs = None) -> list[Array]:
         if not has_kernel(program):

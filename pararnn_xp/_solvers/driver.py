@@ -45,6 +45,7 @@ class Solver(ABC):
     def __init__(self, task: Task) -> None:
         self.task, self.executor, self.job, self.program = task, task.executor, task.job, task.job.program
         self.xp, self.others = task.executor.xp, task.job.program.split_carry(task.operands)[1]
+        self.zero = task.executor.zeros((), "float32")
 
     @abstractmethod
     def advance(self, last: Any) -> Any:
@@ -63,16 +64,12 @@ class Solver(ABC):
         return PROGRESS * lowest
 
     def start(self) -> Progress:
-        zero = self.executor.zeros((), "float32")
-        return Progress(None, zero, zero, zero + inf, self.task.history)
+        return Progress(None, self.zero, self.zero, self.zero + inf, self.task.history)
 
     def status(self, end: Progress, residual: Array, converged: Array) -> Array:
         """Of an iteration whose own result stands."""
-        xp = self.xp
-        status = xp.stack(
-            [end.iterations, residual, xp.astype(converged, xp.float32), self.executor.zeros((), "float32")]
-        )
-        return status if end.history is None else xp.concat([status, end.history])
+        fields = (end.iterations, residual, self.xp.astype(converged, self.xp.float32), self.zero)
+        return self.xp.concat([field[None] for field in fields] + ([] if end.history is None else [end.history]))
 
     def loop(self) -> list[Array]:
         return self.task.loop()

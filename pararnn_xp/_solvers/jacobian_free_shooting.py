@@ -101,7 +101,7 @@ class JacobianFreeSolver(Solver):
             carry, outputs, sums = shooting.run_segment(state, segment, outputs)
             marks.append(state := shooting.packed(carry, shooting.chunks.number))
             totals.append(sums)
-        zero, unseen = self.executor.zeros((), "float32"), (xp.zeros_like(state, dtype=xp.bool), xp.zeros_like(state))
+        zero, unseen = self.zero, (xp.zeros_like(state, dtype=xp.bool), xp.zeros_like(state))
         return Pass(shooting.starts, marks, state, outputs, totals, *unseen, zero + inf, zero + inf, zero)
 
     def rerun(self, last: Pass) -> Pass:
