@@ -4,10 +4,16 @@ VENV ?= .venv
 # The oldest release of each library that pyproject.toml allows.
 VERSIONS ?= $(shell grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' | sort -u)
 
-.PHONY: demo test test-versions lint bench gpu
+.PHONY: demo quick test test-versions lint bench gpu
 
 demo: $(VENV)/demo.installed $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),$(VENV)/cuda12.installed)
 	$(VENV)/bin/python examples/weather.py
+
+# The tests that find most mistakes in the core, in under two minutes on two cores.
+QUICK = graph planner structure private_interfaces trees executables solve effects stored cpu_layouts
+
+quick: $(VENV)/dev.installed
+	$(VENV)/bin/pytest -n 2 --dist worksteal $(QUICK:%=tests/test_%.py) tests/test_conformance.py::test_reference $(ARGS)
 
 test: $(VENV)/dev.installed
 	$(VENV)/bin/pytest -n 2 --dist worksteal $(ARGS)
@@ -21,6 +27,7 @@ test-versions:
 lint: $(VENV)/dev.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 	$(VENV)/bin/mypy
 
 bench: $(VENV)/dev.installed $(VENV)/peers.installed

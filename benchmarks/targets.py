@@ -4,15 +4,18 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from harness import Case, Row, peak_megabytes, release_memory, unchecked
 from interfaces import Numpy, Torch, on
 from layers import dense_layer, rbm, trained_layers
+from pararnn_xp_numpy import _launch
 from problems import built_in, cases, linear, recurrence, typed
 
 import pararnn_xp as px
@@ -87,12 +90,32 @@ def growth(run: Any) -> Iterator[Row]:
                     yield Row(name, {"Factor": after / before}, 11)
 
 
+def _shooting_overhead(step: Any, run: Any) -> float:
+    """The kernels are called, but for no lanes. The solve's arrays keep their values, so it takes the same branches."""
+    walker, idle = _launch._walker(), False
+
+    def skipping(*args: Any) -> None:
+        walker(*args[:5], 0, 0, 0, 0) if idle else walker(*args)
+
+    args = typed(built_in("para_gru", (1, 1100, 5), run.rng())[1:], "float32")
+    call = partial(px.solve, px.Cell(step), *args, method=px.Shooting(chunk=512))
+    with mock.patch.object(_launch, "_walker", lambda: skipping):
+        assert all(call().iterations == 2 for _ in range(3))
+    idle = True
+    return min(timeit.repeat(call, number=1000, repeat=9))  # A thousand times in seconds is once in milliseconds.
+
+
 def overheads(run: Any) -> Iterator[Case | Row]:
     step, *args = built_in("para_gru", (1, 4, 4), run.rng())
     interface, args = run.interfaces[0], typed(args, "float32")
     for name, cell, goal in [("a `Cell`", px.Cell(step), 0.012), ("a function", step, 0.16)]:
         call = interface.forward(partial(px.solve, cell), args)
         yield Case(f"A tiny call with {name}", {interface.name: call}, {}, None, goal)
+
+    if run.device == "cpu":
+        call = Torch("cpu").forward(partial(px.solve, px.Cell(step)), args)
+        yield Case("A tiny call with a `Cell`, on tensors", {"torch": call}, {}, None, 0.02)
+        yield Row("Python's time in a shooting solve of two passes", {"NumPy": _shooting_overhead(step, run)}, 0.04)
 
     def timed(code: str, setup: str = "import numpy as np", repeats: int = 1) -> dict[str, float]:
         script = f"import os, time; {setup}; start = time.perf_counter(); {code}; print(time.perf_counter() - start)"

@@ -15,43 +15,13 @@ from ._errors import BackendError, Error, InputError, LimitError, TraceError
 from ._runtime.registry import BackendInfo, backends, use_backend
 from ._solvers.options import Auto, Elk, Newton, Quasi, Sequential, Shooting
 
-__all__ = [
-    "Auto",
-    "BackendError",
-    "BackendInfo",
-    "BlockDiagonal",
-    "Cell",
-    "Convergence",
-    "Dense",
-    "Diagnosis",
-    "Elk",
-    "Error",
-    "Explanation",
-    "InputError",
-    "LimitError",
-    "Linearization",
-    "Newton",
-    "Quasi",
-    "Sequential",
-    "Shooting",
-    "Solution",
-    "TraceError",
-    "backends",
-    "cells",
-    "diagnose",
-    "explain",
-    "forward_substitution",
-    "gelu",
-    "linearize",
-    "namespace",
-    "parallel_scan",
-    "relu",
-    "sigmoid",
-    "silu",
-    "softplus",
-    "solve",
-    "use_backend",
-]
+__all__ = [  # noqa: RUF022
+    "solve", "Solution", "Cell", "cells", "namespace", "gelu", "relu", "sigmoid", "silu", "softplus",
+    "Auto", "Sequential", "Shooting", "Newton", "Quasi", "Elk",
+    "forward_substitution", "parallel_scan", "BlockDiagonal", "Dense", "linearize", "Linearization",
+    "explain", "Explanation", "diagnose", "Diagnosis", "Convergence", "backends", "BackendInfo", "use_backend",
+    "Error", "BackendError", "InputError", "LimitError", "TraceError",
+]  # fmt: skip
 
 # Pickles name the public module, so that the private ones are free to move. Those of 0.1.0 name these.
 for _name in set(__all__) - {"cells"}:

@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def compile_time_constant(function: Function) -> Function:
     """Has Dynamo call the function and keep its result, as `assume_constant_result` does, without importing torch."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]  # noqa: SLF001
     return function
 
 

@@ -12,10 +12,10 @@ from ._graph.tracer import Tracer
 from ._program.program import Port, Program, derived
 from ._program.spans import Span
 from ._runtime.backend import Backend
-from ._runtime.borrower import Borrower
 from ._runtime.cache import cached_binary
 from ._runtime.implicit import Implicit
 from ._runtime.kernels import Buffer, KernelBackend
+from ._runtime.launching import Borrower
 from ._runtime.policy import Capabilities
 from ._runtime.registry import kernels_for, load_backend
 from ._runtime.semantics import Semantics
@@ -24,45 +24,11 @@ from ._solvers.device_rules import DeviceRules
 from ._solvers.job import Job
 from ._solvers.options import Method, as_method
 
-__all__ = [
-    "ITEMSIZE",
-    "Array",
-    "Backend",
-    "Borrower",
-    "Buffer",
-    "Capabilities",
-    "DeviceRules",
-    "Form",
-    "Graph",
-    "Implicit",
-    "Job",
-    "KernelBackend",
-    "Matrix",
-    "Method",
-    "Node",
-    "Port",
-    "Product",
-    "Program",
-    "Run",
-    "Semantics",
-    "Shape",
-    "Span",
-    "Staged",
-    "Target",
-    "Tracer",
-    "Units",
-    "address",
-    "as_method",
-    "cached_binary",
-    "compile_time_constant",
-    "derived",
-    "expand",
-    "jvp",
-    "kernels_for",
-    "load_backend",
-    "render",
-    "stage",
-    "unroll",
-    "vjp",
-    "vmap",
-]
+# In the order of the guide's sections: backends, programs, frameworks, kernels, and the code for them.
+__all__ = [  # noqa: RUF022
+    "Backend", "Capabilities", "Semantics", "Array", "Shape", "load_backend",
+    "Job", "Method", "as_method", "Program", "Port", "Span", "Graph", "Node", "derived",
+    "jvp", "vjp", "vmap", "Implicit", "Borrower", "kernels_for", "compile_time_constant",
+    "KernelBackend", "Buffer", "Form", "ITEMSIZE", "address", "cached_binary", "DeviceRules",
+    "unroll", "stage", "Staged", "Units", "Product", "Matrix", "Run", "Target", "Tracer", "expand", "render",
+]  # fmt: skip

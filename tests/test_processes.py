@@ -175,6 +175,7 @@ def test_ctrl_c_stops_a_kernel_between_slices(monkeypatch, cell, library):
             time.sleep(0.05)  # So that no worker can finish before the signal comes.
         done.append(True)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(_threads, "SLICE_SECONDS", 1e-5)
         patch.setattr(_launch if cell == "para_gru" else _dense_launch, "slices", interrupted)

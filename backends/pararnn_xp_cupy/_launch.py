@@ -39,12 +39,8 @@ def _kernel(device: Device, program: Program, signature: Signature) -> Kernel:
 
 def compile_ahead(device: Device, program: Program, operands: Sequence[Form], kernels: Sequence[str]) -> None:
     """For operands that lie in memory as these do, at any batch size and length."""
-    timed = [
-        form.shape[-2]
-        for form, port in zip(operands, program.operands, strict=True)
-        if form.shape and port.role == "input"
-    ]
-    steps = max(timed, default=1)
+    pairs = zip(operands, program.operands, strict=True)
+    steps = max((form.shape[-2] for form, port in pairs if form.shape and port.role == "input"), default=1)
     forms = [*operands, *(Form.contiguous((steps, program.extent(port)), port.dtype) for port in program.results)]
     for kernel in kernels:
         _kernel(device, program, Signature.of(kernel, program, forms, steps, MIN_RANK))
@@ -77,8 +73,7 @@ def shooting_launcher(device: Device, job: Job, forms: tuple[Form, ...]) -> Call
     def launch(words: bytes) -> None:
         status, scratch = words[size : size + 8], words[size + 8 :]
         device.clear(int.from_bytes(scratch, sys.byteorder), grid.counters)
-        kernel.launch(
-            grid.teams * grid.blocks, grid.threads, (words[:size], layout, status, scratch, schedule), grid.blocks > 1
-        )
+        structs = words[:size], layout, status, scratch, schedule
+        kernel.launch(grid.teams * grid.blocks, grid.threads, structs, cooperative=grid.blocks > 1)
 
     return launch

@@ -103,7 +103,6 @@ def fused(graph: Graph, exact: int) -> Graph:
         elif node.op in _FUSIONS and "float" in node.dtype:
             for side, arg in enumerate(node.args):
                 if nodes[arg].op == "multiply":
-                    nodes[index] = node._replace(
-                        op=_FUSIONS[node.op][side], args=(*nodes[arg].args, node.args[1 - side])
-                    )
+                    args = (*nodes[arg].args, node.args[1 - side])
+                    nodes[index] = node._replace(op=_FUSIONS[node.op][side], args=args)
     return Graph(nodes, graph.outputs)

@@ -15,6 +15,8 @@ from ._primitive import Binding
 from ._semantics import JaxSemantics, permissive
 from ._shard import typed_like
 
+DTYPES, TRANSFORMS = ("float16", "bfloat16", "float32", "float64"), ("forward mode", "second order", "vmap", "compile")
+
 
 @jax.custom_jvp
 def _project(inputs: Array, weights: Array) -> Array:
@@ -36,11 +38,8 @@ def _closed(function: Callable[..., Any], *args: Array) -> tuple[Callable[..., A
 def _solve_implicitly(problem: Implicit) -> list[Array]:
     solve, values = _closed(problem.solve)
     solved, status = solve(jax.lax.stop_gradient(values))
-    (step, step_values), (jacobians, jacobian_values) = (
-        _closed(problem.step, solved),
-        _closed(problem.jacobians, solved),
-    )
-    reverse = problem.program.reverse
+    step, step_values = _closed(problem.step, solved)
+    jacobians, jacobian_values = _closed(problem.jacobians, solved)
 
     @jax.custom_jvp
     def root(solved: Array, step_values: list[Array], jacobian_values: list[Array]) -> Array:
@@ -52,21 +51,14 @@ def _solve_implicitly(problem: Implicit) -> list[Array]:
         problem.check_memory()
         states = root(*primals)
         (driven,) = jax.jvp(lambda values: step(values, states), (primals[1],), (tangents[1],))[1]
-        return states, px.parallel_scan(
-            px.Dense(*jacobians(primals[2], states)), driven, reverse=reverse, backend="jax"
-        )
+        slopes = px.Dense(*jacobians(primals[2], states))
+        return states, px.parallel_scan(slopes, driven, reverse=problem.program.reverse, backend="jax")
 
     return problem.results(root(solved, step_values, jacobian_values), status)
 
 
 class JaxBackend(Binding):
-    capabilities = Capabilities(
-        "jax",
-        ("float16", "bfloat16", "float32", "float64"),
-        kernels=True,
-        gradients=True,
-        transforms=("forward mode", "second order", "vmap", "compile"),
-    )
+    capabilities = Capabilities("jax", DTYPES, kernels=True, gradients=True, transforms=TRANSFORMS)
     semantics = JaxSemantics
 
     @staticmethod

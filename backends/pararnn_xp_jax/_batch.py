@@ -74,12 +74,8 @@ def across_explicit_axes(solve: SolveJob, job: Job, arrays: Sequence[Array]) -> 
     @jax.jit
     def sharded(*arrays: Array) -> list[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
-            part = jax.shard_map(
-                _each_device(solve, job, batch),
-                in_specs=specs,
-                out_specs=jax.P(*names),
-                axis_names=set(mesh.explicit_axes),
-            )
+            on_one, manual = _each_device(solve, job, batch), set(mesh.explicit_axes)
+            part = jax.shard_map(on_one, in_specs=specs, out_specs=jax.P(*names), axis_names=manual)
             return _merged(part(*map(jax.reshard, arrays, specs)))
 
     return sharded(*arrays)

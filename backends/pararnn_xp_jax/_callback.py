@@ -101,16 +101,14 @@ def later_calls(module: Any, job: Job, platform: str, count: int) -> Callable[[J
     return call_for
 
 
-def sweep_call(
-    program: Program, span: Span, operands: Sequence[Array], results: Sequence[Any], platform: str
-) -> list[Array]:
-    """One sweep. Each of `results` is an array to update, or a shape and a type."""
+def sweep_call(program: Program, span: Span, operands: list[Array], results: list[Any], platform: str) -> list[Array]:
+    """One sweep. Each of `results` is an array to update, or just the shape and type of a new one."""
 
     def launch(context: Any, filled: list[Any], *arrays: Any) -> None:
         with _borrowed(platform, context, filled[0]) as kernels:
-            kernels.launch(program, span, _buffers(kernels, [*arrays[:count], *filled], platform))
+            kernels.launch(program, span, *(_buffers(kernels, each, platform) for each in (arrays[:count], filled)))
 
-    count, updated = len(operands), [at for at, each in enumerate(results) if not isinstance(each, tuple)]
-    types = [jax.ShapeDtypeStruct(*each) if isinstance(each, tuple) else each for each in results]
-    call = buffer_callback(launch, types, input_output_aliases=dict(enumerate(updated, count)))
+    count = len(operands)
+    updated = [at for at, each in enumerate(results) if not isinstance(each, jax.ShapeDtypeStruct)]
+    call = buffer_callback(launch, results, input_output_aliases=dict(enumerate(updated, count)))
     return call(*operands, *(results[at] for at in updated))

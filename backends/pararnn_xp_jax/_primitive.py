@@ -121,9 +121,8 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, job: Job, axis: Ax
     results, operands = solve_p.bind(*arrays, job=job, axis=axis), len(job.program.operands)
     seeds = [None if type(seed) is ad.Zero or seed.dtype == jax.dtypes.float0 else seed for seed in tangents[:operands]]
     found = [*jvp(Binding.along(axis), job, arrays[:operands], job.stored_states(results), seeds), None]
-    return results, [
-        ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else t for x, t in zip(results, found, strict=True)
-    ]
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return results, [zero if tangent is None else tangent for zero, tangent in zip(zeros, found, strict=True)]
 
 
 @permissive()

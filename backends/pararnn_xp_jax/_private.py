@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -37,4 +38,8 @@ def add_buffer_callback(module: Any, callback: Callable[..., Any], platform: str
 
 def is_jaxs_own(equation: Any) -> bool:
     """Of a `custom_jvp`. Those of JAX's own functions, such as `relu`, are the true derivatives."""
-    return equation.params["jvp_jaxpr_fun"].debug_info.func_src_info.partition(" at ")[2].startswith(jax.__path__[0])
+    sources = equation.params["jvp_jaxpr_fun"], equation.params["call_jaxpr"].jaxpr
+    rule, function = (Path(each.debug_info.func_src_info.partition(" at ")[2]) for each in sources)
+    # After `defjvps` any rule seems to be JAX's. Of its own functions, only those of these two packages use that.
+    seems_own = not rule.name.startswith("custom_derivatives.py") or not {"nn", "scipy"}.isdisjoint(function.parts)
+    return seems_own and all(path.is_relative_to(jax.__path__[0]) for path in (rule, function))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from pararnn_xp.distributed import Rank
-from pararnn_xp.plugin import Array, Borrower, Job, Program, Span
+from pararnn_xp.plugin import Array, Borrower, Job, Program, Shape, Span
 
 from ._callback import planner, sweep_call
 from ._control_flow import LaxBackend
@@ -67,7 +67,10 @@ class ArrayBorrower(Borrower, Varying):
         super().__init__(platform=platform or "other")
         self.kernels = planner(platform)
 
-    def launch(self, program: Program, span: Span, operands: Sequence[Array], results: Sequence[Any]) -> list[Array]:
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    def launch(self, program: Program, span: Span, operands: Sequence[Array], results: list[Any]) -> list[Array]:
         return sweep_call(program, span, as_arrays(program, operands), results, self.platform)
 
 

@@ -43,8 +43,7 @@ def solve(
     if not axis or not set(axis) <= set(manual):
         where = f"The enclosing one has {manual}" if manual else "This call is outside one"
         raise px.InputError(f"axis_name must name an axis of a jax.shard_map, not {axis_name!r}. {where}.")
-    options: Any = {"reverse": reverse, "lengths": lengths, "resets": resets, "guess": guess, "steps": steps}
-    stretch, shard = Stretch(step, h0, xs, params, method=method, backend="jax", **options), Shard(axis)
+    stretch, shard = Stretch(step, (h0, xs, params, lengths, resets, guess), method, "jax", reverse, steps), Shard(axis)
     job, parts = stretch.job, len(stretch.job.program.state)
     shard.resolve(job)  # So that a method that cannot work raises here, not when it is compiled.
     operands = stretch.job_operands(shard.index * job.steps, shard.size * job.steps)

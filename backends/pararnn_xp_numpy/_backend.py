@@ -1,11 +1,8 @@
 import ctypes
 import sys
-import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from importlib.util import find_spec
-from itertools import count
 from math import prod
 from operator import attrgetter
 from typing import Any
@@ -66,12 +63,7 @@ class NumpyBackend(KernelBackend):
     lanes_wanted = staticmethod(_choice.lanes_wanted)
 
     def empty(self, shape: Shape, dtype: str) -> Array:
-        return self.allocator(shape, dtype)()
-
-    def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
-        return (
-            partial(np.empty, shape, np.dtype(dtype)) if prod(shape) < MIN_ALIGNED else partial(aligned, shape, dtype)
-        )
+        return np.empty(shape, dtype) if prod(shape) < MIN_ALIGNED else aligned(shape, dtype)
 
     def fill(self, job: Job, operands: Sequence[Any], guess: Sequence[Buffer], results: Sequence[int]) -> None:
         states = prod(job.batch) * job.steps * job.program.channels * job.program.slots
@@ -84,8 +76,9 @@ class NumpyBackend(KernelBackend):
         return (dense_launcher if stage(program) else make_launcher)(program, span, forms)
 
     def solver(self, job: Job, forms: tuple[Form, ...]) -> Callable[[bytes], None] | None:
-        if isinstance(job.method, Shooting) and self.has_kernels(job):
-            return _shooting_solver(self, job, forms)
+        has_guess = len(forms) > len(job.program.operands) + len(job.program.results)
+        if isinstance(job.method, Shooting) and self.has_kernels(job) and not has_guess:
+            return Recording(self, job, forms)
         if not isinstance(job.method, Sequential):
             return None
         sweep = self.launcher(job.program, job.span, forms)
@@ -126,35 +119,3 @@ class NumpyBackend(KernelBackend):
         if stage(job.program):
             return "generated CPU kernel for a dense cell", "the cell's matrices fit in the cache"
         return "generated CPU kernel", "the cell unrolls into scalar code"
-
-
-class _Recorder(NumpyBackend):
-    def __init__(self, recording: Recording) -> None:
-        super().__init__(np, "cpu")
-        self.empty, self.store, self.recording = recording.empty, recording.store, recording  # type: ignore[method-assign]
-
-    def launch(self, program: Program, span: Span, arrays: Sequence[Any]) -> None:
-        self.recording.launch(partial(self.located_launcher, program, span), arrays)
-
-
-def _shooting_solver(backend: NumpyBackend, job: Job, forms: tuple[Form, ...]) -> Callable[[bytes], None] | None:
-    """A job is recorded when it comes a second time, and replayed from then on, unless that takes too much memory."""
-    if len(forms) > len(job.program.operands) + len(job.program.results):  # There is a guess.
-        return None
-    forms, lock, calls = (*forms, Form.contiguous((4,), "float32")), threading.Lock(), count()
-
-    def solve_on(backend: NumpyBackend, addresses: Iterable[int]) -> None:
-        buffers, operands = list(map(Buffer, addresses, forms)), len(job.program.operands)
-        backend.fill_by_sweeps(job, buffers[:operands], (), buffers[operands:])
-
-    recording = Recording(len(forms), lambda recording: solve_on(_Recorder(recording), count()))
-
-    def solve(words: bytes) -> None:
-        if recording.is_abandoned or not next(calls) or not lock.acquire(blocking=False):
-            return solve_on(backend, memoryview(words).cast("q"))
-        try:
-            recording.run(words)
-        finally:
-            lock.release()
-
-    return solve

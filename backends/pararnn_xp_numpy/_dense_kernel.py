@@ -70,10 +70,8 @@ define internal {kind} @gather.{dtype}(ptr %at, i64 %stride, {_MASK} %mask) noin
 def _multiply(name: str, staged: Staged, matrix: Matrix, lanes: int) -> str:
     """Sums in order of rows, so a lane gets the same bits whichever lanes it is with."""
     kind, scalar = vector(staged.dtype), element(staged.dtype)
-    vectors, most = (
-        padded(matrix.columns) // LANES,
-        tile()[1] * min(2, tile()[0] // lanes) * 4 // ITEMSIZE[staged.dtype],
-    )
+    vectors = padded(matrix.columns) // LANES
+    most = tile()[1] * min(2, tile()[0] // lanes) * 4 // ITEMSIZE[staged.dtype]  # Vectors whose sums fit in registers.
     width = -(-vectors // -(-vectors // max(most, 1)))
     text = f"define internal void @{name}(ptr noalias %x, ptr noalias %w, ptr noalias %y) noinline #0 {{\n"
     for first in range(0, vectors, width):
@@ -152,11 +150,8 @@ class _DenseWriter:
             self.helpers[stored] = _fetch(stored)
             body += self._place(f"{value}.a", run, n, stored)
             fetched = f"call {vector(stored)} @fetch.{stored}(ptr {value}.a, i64 {value}.a.stride, {_MASK} {mask})\n"
-            body += (
-                f"{value}.m = {fetched}{value} = icmp ne {vector(stored)} {value}.m, zeroinitializer\n"
-                if dtype == "bool"
-                else f"{value} = {fetched}"
-            )
+            as_flags = f"{value}.m = {fetched}{value} = icmp ne {vector(stored)} {value}.m, zeroinitializer\n"
+            body += as_flags if dtype == "bool" else f"{value} = {fetched}"
         body += "\n".join(render(graph, TARGET, range(len(graph.nodes)), f"%{n}v")) + "\n"
         for at, (index, run) in enumerate(zip(graph.outputs, units.stores, strict=True)):
             dtype = graph.nodes[index].dtype
@@ -184,9 +179,8 @@ class _DenseWriter:
         text = ""
         for each in stages:
             self.count += 1
-            text += (
-                self.units(each, f"u{self.count}") if isinstance(each, Units) else self.product(each, f"p{self.count}")
-            )
+            name = f"s{self.count}"
+            text += self.units(each, name) if isinstance(each, Units) else self.product(each, name)
         return text
 
     def source(self) -> str:
@@ -231,20 +225,14 @@ ended:"""
 
 
 @cache
-def _compiled(
-    staged: Staged, operands: int, arrays: int, edges: tuple[int | None, ...]
-) -> tuple[Any, dict[Matrix, int], int]:
+def _compiled(staged: Staged, operands: int, arrays: int, edges: tuple[int | None, ...]) -> Any:
+    """The kernel, each matrix's place among the packed weights, and the size of those."""
     writer = _DenseWriter(staged, operands, arrays, edges)
     text = writer.source()
-    return (
-        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(_jit.load(text, lambda: text)("sweep")),
-        writer.packed,
-        writer.packed_size,
-    )
+    sweep = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(_jit.load(text, lambda: text)("sweep"))
+    return sweep, writer.packed, writer.packed_size
 
 
 def dense_kernel(program: Program, storage: tuple[str, ...]) -> Any:
     edges = tuple(port.edge if port.lag else None for port in program.operands)
-    return _compiled(
-        stage(program, storage), len(program.operands), len(program.operands) + len(program.results), edges
-    )
+    return _compiled(stage(program, storage), len(edges), len(edges) + len(program.results), edges)

@@ -43,9 +43,8 @@ def dense_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Cal
         rows[:, :, 0] += bases
 
         def work(first: int, last: int) -> Iterator[None]:
-            scratch, weights = (
-                aligned((size,), staged.dtype, True) for size in (tile()[0] * staged.scratch, packed_size)
-            )
+            scratch = aligned((tile()[0] * staged.scratch,), staged.dtype, zeroed=True)
+            weights = aligned((packed_size,), staged.dtype, zeroed=True)
             for lane, count in [(first, last - first)] if shared else [(lane, 1) for lane in range(first, last)]:
                 for matrix, start in packed.items():
                     place = weights[start : start + matrix.rows * padded(matrix.columns)].reshape(matrix.rows, -1)

@@ -1,6 +1,6 @@
 """Shooting with almost no Python: the launches and array calls of one solve are recorded, and later solves repeat them.
 
-What the core's solver does depends only on the flags that it branches on. So a recording is a tree, whose paths each
+What the core's solver does depends only on the flags that it branches on. So a recording is a tree, whose segments each
 end at such a flag. A solve that comes to a branch which is not there yet goes back to the solver, which records it.
 """
 
@@ -8,14 +8,15 @@ import ctypes
 import operator
 import struct
 import sys
+import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pararnn_xp.plugin import Buffer, Shape
+from pararnn_xp.plugin import Borrower, Buffer, Form, Job, KernelBackend, Program, Shape, Span
 
 from ._memory import address_of
 
@@ -63,42 +64,57 @@ def _command(function: Any, args: Any, options: Any, out: np.ndarray) -> Command
     return lambda: out.__setitem__(..., function(*args, **options))
 
 
-class _Path:
+class _Segment:
     def __init__(self) -> None:
         self.commands: list[Command] = []
         self.answers: list[Any] = []  # What the solver was given for each of its steps.
         self.flag: np.ndarray | None = None  # None ends the solve.
-        self.branches: dict[bool, _Path] = {}
+        self.branches: dict[bool, _Segment] = {}
 
 
-class Recording:
-    """It keeps all the solver's arrays, so it serves one thread at a time."""
+class Recording(Borrower):
+    """A launcher for a resolved job with no guess. When the job comes a second time, the solvers run on this."""
 
-    def __init__(self, count: int, solve: Callable[["Recording"], None]) -> None:
-        """`solve` runs the solver with this for its arrays and launches. Its `Buffer`s point at the `count` words."""
-        self.solve, self.count, self.split = solve, count, struct.Struct("8s" * count).unpack
-        self.words: list[bytes] = [b""] * count  # Those of the present call, and then those that never change.
-        self.roots: dict[bool, _Path] = {}
-        self.nbytes, self.is_abandoned = 0, False
+    def __init__(self, kernels: KernelBackend, job: Job, forms: Sequence[Form]) -> None:
+        super().__init__(np, "cpu")
+        self.kernels, self.job, self.forms = kernels, job, (*forms, Form.contiguous((4,), "float32"))
+        self.split = struct.Struct("8s" * len(self.forms)).unpack
+        self.words: list[bytes] = []  # Those of the present call, and then those that never change.
+        self.roots: dict[bool, _Segment] = {}
+        self.calls = self.nbytes = 0
+        self.in_use = threading.Lock()  # It keeps the solver's arrays, so it serves one thread at a time.
 
-    def run(self, words: bytes) -> None:
-        self.words[: self.count] = self.split(words)
+    def __call__(self, words: bytes) -> None:
+        self.calls += 1
+        if self.calls > 1 and self.in_use.acquire(blocking=False):
+            try:
+                if self.nbytes <= MAX_BYTES:
+                    return self._replay(words)
+            finally:
+                self.in_use.release()
+        self._solve(self.kernels, memoryview(words).cast("q"))
+
+    def _solve(self, backend: Any, addresses: Iterable[int]) -> None:
+        buffers, count = list(map(Buffer, addresses, self.forms)), len(self.job.program.operands)
+        backend.fill_by_sweeps(self.job, buffers[:count], (), buffers[count:], backend.store)
+
+    def _replay(self, words: bytes) -> None:
+        self.words[: len(self.forms)] = self.split(words)
         branches, taken, done = self.roots, True, []
         with np.errstate(all="ignore"):
-            while path := branches.get(taken):
-                for command in path.commands:
+            while segment := branches.get(taken):
+                for command in segment.commands:
                     command()
-                if path.flag is None:
+                if segment.flag is None:
                     return
-                branches, taken = path.branches, bool(path.flag)
-                done.append((path, taken))
-        self._replayed = deque(answer for path, flag in done for answer in (*path.answers, flag))
-        self._path, self._fork = _Path(), (branches, taken)
-        self.solve(self)
-        self._fork[0][self._fork[1]] = self._path
-        if self.is_abandoned:
-            self.roots, self.words = {}, []
-            del self._path, self._fork
+                branches, taken = segment.branches, bool(segment.flag)
+                done.append((segment, taken))
+        self._replayed = deque(answer for segment, flag in done for answer in (*segment.answers, flag))
+        self._segment, self._fork = _Segment(), (branches, taken)
+        self._solve(self, range(len(self.forms)))  # A buffer's address is then its place among the words.
+        self._fork[0][self._fork[1]] = self._segment
+        if self.nbytes > MAX_BYTES:
+            del self.roots, self.words, self._segment, self._fork
 
     def _step(self, take: Callable[[], tuple[Any, Command | None]]) -> Any:
         """A step that was replayed in this very solve has left its result, and is not taken again."""
@@ -106,59 +122,50 @@ class Recording:
             return self._replayed.popleft()
         answer, command = take()
         self.nbytes += STEP_BYTES + (answer.array.nbytes if isinstance(answer, _Tracked) else 0)
-        self.is_abandoned = self.nbytes > MAX_BYTES
-        if not self.is_abandoned:
-            self._path.answers.append(answer)
-            self._path.commands += [command] if command else []
+        if self.nbytes <= MAX_BYTES:
+            self._segment.answers.append(answer)
+            self._segment.commands += [command] if command else []
         return answer
 
     def branch(self, flag: np.ndarray) -> bool:
         if self._replayed:
             return self._replayed.popleft()
-        path, (branches, taken) = self._path, self._fork
-        path.flag, branches[taken] = flag, path
-        self._path, self._fork = _Path(), (path.branches, bool(flag))
+        segment, (branches, taken) = self._segment, self._fork
+        segment.flag, branches[taken] = flag, segment
+        self._segment, self._fork = _Segment(), (segment.branches, bool(flag))
         return bool(flag)
 
     def empty(self, shape: Shape, dtype: str) -> Any:
         return self._step(lambda: (_Tracked(self, np.empty(shape, dtype)), None))
 
     def call(self, function: Any, args: Any, options: Any) -> Any:
-        def tracked(result: Any, plain: Any) -> tuple[_Tracked, Command | None]:
-            sources = [each for each in plain if isinstance(each, np.ndarray)]
-            is_view = any(np.may_share_memory(result, each) for each in sources)
-            return _Tracked(self, out := np.asarray(result)), None if is_view else _command(
-                function, plain, options, out
-            )
-
         def take() -> tuple[Any, Command | None]:
-            plain = _untracked(args)
-            result = function(*plain, **options)
+            result = function(*(plain := _untracked(args)), **options)
             if isinstance(result, tuple):  # Of `broadcast_arrays`, whose results are views.
                 return tuple(_Tracked(self, each) for each in result), None
-            return tracked(result, plain)
+            out = np.asarray(result)
+            is_view = any(np.may_share_memory(out, each) for each in plain if isinstance(each, np.ndarray))
+            return _Tracked(self, out), None if is_view else _command(function, plain, options, out)
 
         return self._step(take)
 
-    def launch(self, launcher_for: Callable[[Any], tuple[bytes, Any]], arrays: Sequence[Any]) -> None:
-        """`launcher_for(arrays)` gives their words, and the launcher."""
-
+    def launch(self, program: Program, span: Span, operands: Sequence[Any], results: list[Any]) -> list[Any]:
         def take() -> tuple[Any, Command]:
-            plain = [each.array if isinstance(each, _Tracked) else each for each in arrays]
-            (own, launcher), places, words = launcher_for(plain), [], self.words
+            arrays = [each.array if isinstance(each, _Tracked) else each for each in (*operands, *results)]
+            (own, launcher), places, words = self.kernels.located_launcher(program, span, arrays), [], self.words
             for at, array in enumerate(arrays):
                 places.append(array.pointer if isinstance(array, Buffer) else len(words))
                 words.append(own[8 * at : 8 * at + 8])
-            pick, join = operator.itemgetter(*places), b"".join
-            (command := lambda: launcher(join(pick(words))))()
-            return plain, command  # The arrays must live as long as their addresses are used.
+            pick = operator.itemgetter(*places)
+            (command := lambda: launcher(b"".join(pick(words))))()
+            return arrays, command  # The arrays must live as long as their addresses are used.
 
         self._step(take)
+        return results
 
     def store(self, buffer: Buffer, value: Any) -> None:
-        """Copies a value to one of the call's results."""
-        value = value if isinstance(value, _Tracked) else _Tracked(self, value)
-        array = value.array if value.array.flags.c_contiguous else self.call(np.copy, (value, "C"), {}).array
+        array = _untracked(value)
+        array = array if array.flags.c_contiguous else self.call(np.copy, (value, "C"), {}).array
         words, at, source = self.words, buffer.pointer, address_of(array)
 
         def take() -> tuple[Any, Command]:

@@ -36,16 +36,8 @@ _INSTRUCTIONS = {
     "greater": ("fcmp ogt", "icmp sgt", "icmp ugt"),
     "greater_equal": ("fcmp oge", "icmp sge", "icmp uge"),
 }
-_INTRINSICS = {
-    "abs": "fabs",
-    "ceil": "ceil",
-    "copysign": "copysign",
-    "floor": "floor",
-    "fma": "fmuladd",
-    "round": "roundeven",
-    "sqrt": "sqrt",
-    "trunc": "trunc",
-}
+_INTRINSICS = {name: name for name in ("ceil", "copysign", "floor", "sqrt", "trunc")}
+_INTRINSICS |= {"abs": "fabs", "fma": "fmuladd", "round": "roundeven"}
 _C_LIBRARY = "acos acosh asin asinh atan atan2 atanh cosh fmod hypot nextafter sinh tan".split()  # Called lane by lane.
 
 

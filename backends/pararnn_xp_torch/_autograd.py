@@ -13,7 +13,7 @@ import pararnn_xp as px
 from pararnn_xp.plugin import Backend, Implicit, Job, jvp, vjp, vmap
 
 from . import _operator
-from ._private import forward_mode, unbatched
+from ._private import set_forward_mode, unbatched
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def _nested_forward_mode(saved: Sequence[Any]) -> Iterator[list[Any]]:
 
     This turns it back on, and gives the saved tensors without their tangents at the present level.
     """
-    with forward_mode():
+    with set_forward_mode(True):
         yield [forward_ad.unpack_dual(x).primal if torch.is_tensor(x) and x.is_floating_point() else x for x in saved]
 
 
@@ -145,9 +145,8 @@ class _Root(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: torch.Tensor, *_: Any) -> torch.Tensor:
         with _nested_forward_mode(ctx.saved_tensors) as (jacobians, stepped):
-            return _FirstOrderOnly.apply(
-                px.parallel_scan(px.Dense(jacobians), tangent, reverse=ctx.reverse, backend="torch"), stepped
-            )
+            tangent = px.parallel_scan(px.Dense(jacobians), tangent, reverse=ctx.reverse, backend="torch")
+            return _FirstOrderOnly.apply(tangent, stepped)
 
 
 class _FirstOrderOnly(torch.autograd.Function):

@@ -26,6 +26,7 @@ from ._operator import TensorBackend, call, direct_call, kernels_on, xp
 from ._private import assert_when_run, is_recording, is_transforming
 from ._semantics import TorchSemantics
 
+DTYPES, TRANSFORMS = ("float16", "bfloat16", "float32", "float64"), ("forward mode", "second order", "vmap", "compile")
 MAX_DIRECT_ELEMENTS = 2**18  # Of a job's results. A larger job does not notice the time that the operator takes.
 _classes: list[type[Backend]] = []  # Those that Dynamo has met. It can pass on a number, but not a class.
 
@@ -56,13 +57,7 @@ def _register(kind: type[Backend]) -> int:
 
 
 class TorchBackend(TensorBackend):
-    capabilities = Capabilities(
-        "torch",
-        ("float16", "bfloat16", "float32", "float64"),
-        kernels=True,
-        gradients=True,
-        transforms=("forward mode", "second order", "vmap", "compile"),
-    )
+    capabilities = Capabilities("torch", DTYPES, kernels=True, gradients=True, transforms=TRANSFORMS)
     semantics, array_types = TorchSemantics, (torch.Tensor, torch.nn.Parameter)
 
     @staticmethod
@@ -114,10 +109,8 @@ class TorchBackend(TensorBackend):
         return torch.view_as_complex(pairs.contiguous())
 
     def sampler(self, seed: int) -> Callable[[Shape, str], Array]:
-        generator = torch.Generator(self.device).manual_seed(seed)
-        return lambda shape, dtype: torch.rand(
-            shape, generator=generator, dtype=getattr(torch, dtype), device=self.device
-        )
+        draw = partial(torch.rand, generator=torch.Generator(self.device).manual_seed(seed), device=self.device)
+        return lambda shape, dtype: draw(shape, dtype=getattr(torch, dtype))
 
     def compiling(self) -> bool:
         return torch.compiler.is_dynamo_compiling()

@@ -35,7 +35,7 @@ def _effect_in(nodes: Sequence[torch.fx.Node], fake_mode: Any) -> str | None:
         if node.op in ("call_function", "call_method") and torch.is_tensor(_private.example_value(node)):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), _private.example_value)
             function = node.target if callable(node.target) else getattr(torch.Tensor, node.target)
-            if not _private.is_higher_order(function):
+            if not isinstance(function, _private.HigherOrderOperator):
                 with fake_mode, _private.EffectFinder() as effects:
                     function(*args, **kwargs)
                 if effects.found:

@@ -2,25 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from pararnn_xp import namespace
-from pararnn_xp.plugin import (
-    Array,
-    Backend,
-    Borrower,
-    Buffer,
-    Form,
-    Job,
-    KernelBackend,
-    Program,
-    Shape,
-    Span,
-    kernels_for,
-)
+from pararnn_xp.plugin import Backend, Borrower, Buffer, Form, Job, KernelBackend, Shape, kernels_for
 
 xp = namespace(torch.empty(0))
 
@@ -34,9 +22,8 @@ def call(job: Job, values: Sequence[Any]) -> list[torch.Tensor]:
     """`values` are the operands, tensors or numbers, and then any guess."""
     places = [at for at, value in enumerate(values) if not isinstance(value, torch.Tensor)]
     arrays = [value for value in values if isinstance(value, torch.Tensor)]
-    return torch.ops.pararnn_xp.solve.default(
-        job.encode(), job.batch, job.steps, arrays, places, [values[at] for at in places]
-    )
+    numbers = [values[at] for at in places]
+    return torch.ops.pararnn_xp.solve.default(job.encode(), job.batch, job.steps, arrays, places, numbers)
 
 
 def kernels_on(device: torch.device) -> AbstractContextManager[KernelBackend] | None:
@@ -75,31 +62,25 @@ def _buffer(value: Any) -> Any:
     return Buffer(value.data_ptr(), _form(value.dtype, value.shape, value.stride()))
 
 
-def direct_call(job: Job, operands: Sequence[Any]) -> Callable[[Sequence[Any]], list[torch.Tensor]] | None:
-    """What the operator does for CPU operands that lie in memory as these do, if that is a single call."""
-
-    def allocator(shape: Shape, dtype: str) -> Callable[[], torch.Tensor]:
-        return partial(torch.empty, shape, dtype=getattr(torch, dtype), device=device)
-
-    with kernels_on(device := torch.device("cpu")) or nullcontext() as kernels:
-        if kernels is None or not kernels.has_kernels(job):
-            return None
-        return kernels.direct(job, [_buffer(value) for value in operands], allocator, torch.Tensor.data_ptr)
-
-
 class TensorBorrower(Borrower, TensorBackend):
     def __init__(self, device: torch.device, kernels: KernelBackend | None = None) -> None:
         super().__init__(xp, device)
         self.kernels = kernels
 
-    def launch(self, program: Program, span: Span, operands: Sequence[Array], results: Sequence[Any]) -> list[Array]:
-        assert self.kernels
-        filled = [
-            torch.empty(each[0], dtype=getattr(torch, each[1]), device=self.device) if isinstance(each, tuple) else each
-            for each in results
-        ]
-        self.kernels.launch(program, span, [_buffer(value) for value in (*operands, *filled)])
-        return filled
+    def empty(self, shape: Shape, dtype: str) -> torch.Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def launch(self, program: Any, span: Any, operands: Sequence[Any], results: list[Any]) -> list[Any]:
+        self.kernels.launch(program, span, [*map(_buffer, operands)], [*map(_buffer, results)])
+        return results
+
+
+def direct_call(job: Job, operands: Sequence[Any]) -> Callable[[Sequence[Any]], list[torch.Tensor]] | None:
+    """What the operator does for CPU operands that lie in memory as these do, if that is a single call."""
+    with kernels_on(device := torch.device("cpu")) or nullcontext() as kernels:
+        if kernels is None or not kernels.has_kernels(job):
+            return None
+        return kernels.direct(job, [*map(_buffer, operands)], TensorBorrower(device).empty, torch.Tensor.data_ptr)
 
 
 def _empty(types: Sequence[tuple[Any, str]], like: torch.Tensor) -> list[torch.Tensor]:

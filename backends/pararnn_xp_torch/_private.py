@@ -12,6 +12,12 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+HigherOrderOperator = torch._ops.HigherOrderOperator
+assert_when_run = torch._assert_async
+set_forward_mode = forward_ad._set_fwd_grad_enabled
+version = operator.attrgetter("_version")  # Of a tensor. It grows with each write in place.
+present_size = operator.attrgetter("node.hint")  # Of a symbolic size. Unlike `int(size)`, it adds no guard.
+
 # ---- Transforms and modes
 
 
@@ -30,11 +36,6 @@ def is_recording() -> bool:
 def outside_transforms() -> Iterator[None]:
     with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
         yield
-
-
-def forward_mode() -> Any:
-    """A context in which forward mode is on, even inside the `jvp` of a Function."""
-    return forward_ad._set_fwd_grad_enabled(True)
 
 
 def _is_batched(value: Any) -> bool:
@@ -59,21 +60,12 @@ def unbatched(rule: Callable[[Sequence[Any]], list[Any]], seeds: Sequence[Any]) 
     return [None if result is None else torch._add_batch_dim(next(mapped), 0, level) for result in results]
 
 
-def version(tensor: torch.Tensor) -> int:
-    """It grows with each write in place."""
-    return tensor._version
-
-
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     return any(module._get_backward_hooks()) or bool(module._get_backward_pre_hooks())
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
     return list(filter(torch.is_tensor, tree_leaves(values)))
-
-
-def assert_when_run(condition: torch.Tensor, message: str) -> None:
-    torch._assert_async(condition, message)
 
 
 class EffectFinder(TorchDispatchMode):
@@ -96,17 +88,8 @@ def graph_break(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
 
 
-def is_higher_order(function: Any) -> bool:
-    return isinstance(function, torch._ops.HigherOrderOperator)
-
-
 def example_value(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
-
-
-def present_size(size: torch.SymInt) -> int:
-    """Unlike `int(size)`, this adds no guard."""
-    return size.node.hint
 
 
 def _is_tracer(variable: Any) -> bool:
@@ -175,8 +158,5 @@ class StepScope:
         output = self.output
         if len(output.random_calls) > self.draws:
             self.effect = self.effect or "it draws random numbers"
-        return (
-            list(output.graph.nodes)[self.nodes :],
-            output.tracing_context.traced_code[self.codes :],
-            output.fake_mode,
-        )
+        codes = output.tracing_context.traced_code[self.codes :]
+        return list(output.graph.nodes)[self.nodes :], codes, output.fake_mode

@@ -45,19 +45,15 @@ def solve(
     if dist.get_rank(group) < 0:
         raise px.InputError(f"This process, rank {dist.get_rank()}, is not in the group.")
     # What the ranks exchange decides what runs next, so a compiler must leave it out. Importing one is slow.
-    return (torch.compiler.disable(_solve) if "torch._dynamo" in sys.modules else _solve)(
-        step,
-        (h0, xs, params),
-        group,
-        {"method": method, "reverse": reverse, "lengths": lengths, "resets": resets, "guess": guess, "steps": steps},
-    )
+    run = torch.compiler.disable(_solve) if "torch._dynamo" in sys.modules else _solve
+    return run(group, step, (h0, xs, params, lengths, resets, guess), method, "torch", reverse, steps)
 
 
-def _solve(step: Callable[..., Any], trees: Any, group: Any, options: dict[str, Any]) -> px.Solution:
+def _solve(group: Any, *arguments: Any) -> px.Solution:
     try:
         if is_transforming():
             raise px.BackendError("Across processes there is `backward`, but neither torch.func nor forward mode.")
-        stretch = Stretch(step, *trees, backend="torch", **options)
+        stretch = Stretch(*arguments)
         with _Process(stretch.backend.device, group, [1] * dist.get_world_size(group)).working() as rank:
             rank.resolve(stretch.job)  # So that a method that cannot work here fails in time to tell the others.
         needs = [torch.is_grad_enabled() and getattr(leaf, "requires_grad", False) for leaf in stretch.leaves]

@@ -44,11 +44,14 @@ class Subject:
 
     def run(self) -> None:
         """Raises `Skip`, `Failure`, or whatever the backend raises."""
+        self.require_applicable()
+        with self.library.context(), px.use_backend(self.backend):
+            self.check.function(self, **self.check.variant)
+
+    def require_applicable(self) -> None:
         self.require(*self.check.needs)
         if self.check.full and not self.full:
             raise Skip("it is large, and runs with --full")
-        with self.library.context(), px.use_backend(self.backend):
-            self.check.function(self, **self.check.variant)
 
     def require(self, *needs: str) -> None:
         has = self.capabilities

@@ -1,3 +1,5 @@
+"""`explain`: how a call would run, and why."""
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -82,6 +84,5 @@ def explain(
             reasons.append("the channels are too few to fill the device, so chunks of time run at once")
     kernel, why = runner.describe(job)
     structure = "diagonal" if program.slots == 1 else "dense" if program.channels == 1 else "block-diagonal"
-    return Explanation(
-        structure, program.channels, program.slots, arguments.backend_name, job.method, kernel, (*reasons, why)
-    )
+    sizes = program.channels, program.slots
+    return Explanation(structure, *sizes, arguments.backend_name, job.method, kernel, (*reasons, why))

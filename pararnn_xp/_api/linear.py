@@ -28,10 +28,8 @@ def _times(a: Array, h: Array, k: int) -> Array:
     if k == 1:
         return a * h
     xp = namespace(h)
-    blocks, columns = (
-        xp.reshape(a, (*a.shape[:-1], a.shape[-1] // k**2, k, k)),
-        xp.reshape(h, (*h.shape[:-1], h.shape[-1] // k, k, 1)),
-    )
+    blocks = xp.reshape(a, (*a.shape[:-1], a.shape[-1] // k**2, k, k))
+    columns = xp.reshape(h, (*h.shape[:-1], h.shape[-1] // k, k, 1))
     return xp.reshape(blocks @ columns, h.shape)
 
 

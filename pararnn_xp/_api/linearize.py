@@ -32,13 +32,8 @@ class Linearization:
     def __init__(self, blocks: Array, residuals: Array, program: Program, structure: trees.Structure) -> None:
         self._blocks, self._program, self._structure = blocks, program, structure
         self.residuals: Array = residuals
-        self.jacobians: Array | BlockDiagonal | Dense = (
-            blocks[..., 0, 0]
-            if program.slots == 1
-            else Dense(blocks[..., 0, :, :])
-            if program.channels == 1
-            else BlockDiagonal(blocks)
-        )
+        coupled = Dense(blocks[..., 0, :, :]) if program.channels == 1 else BlockDiagonal(blocks)
+        self.jacobians: Array | BlockDiagonal | Dense = blocks[..., 0, 0] if program.slots == 1 else coupled
 
     def pack(self, states: Any) -> Array:
         """States, nested as `h0` is, as one array in packed order."""

@@ -126,9 +126,8 @@ class Capture:
                 raise NeedsLoop(f"{self.reach.type_test} tests the type of an array")
             with context():
                 traced = self._traced(params)
-            return traced._replace(
-                trace=plan_trace(*traced.trace), gradient_control=self.reach.gradient_control or traced.gradient_control
-            )
+            control = self.reach.gradient_control or traced.gradient_control
+            return traced._replace(trace=plan_trace(*traced.trace), gradient_control=control)
         except (LimitError, TraceError):
             raise
         except Exception as error:

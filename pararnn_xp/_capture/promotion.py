@@ -11,7 +11,7 @@ from .._arrays import compile_time_constant, dtype_name, dtype_named
 # An operand, as far as its type goes: a type's name and what kind of value has it. A Python number has the name of
 # its class. A "weak" array, which only JAX has, gives way as a number does. In torch, so may one with no axes.
 Operand = tuple[str, Literal["array", "no axes", "weak", "number"]]
-Rule = Literal["add", "divide", "exp", "sum", "mean", "astype"]  # An operation promotes as one of these does.
+Promotion = Literal["add", "divide", "exp", "sum", "mean", "astype"]  # An operation promotes as one of these does.
 
 _NUMBERS = {"bool": bool, "int": int, "float": float}
 _NAMESPACES = {"cupy": "numpy", "jax": "jax.numpy", "torch": "array_api_compat.torch"}  # CuPy promotes as NumPy does.
@@ -26,7 +26,7 @@ def _example(xp: Any, name: str, kind: str) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _ask(library: str, settings: Any, rule: Rule, operands: tuple[Operand, ...]) -> tuple[str, bool] | None:
+def _ask(library: str, settings: Any, rule: Promotion, operands: tuple[Operand, ...]) -> tuple[str, bool] | None:
     try:
         xp = import_module(_NAMESPACES.get(library, library))
         result, *others = (_example(xp, *operand) for operand in operands)
@@ -40,6 +40,6 @@ def _ask(library: str, settings: Any, rule: Rule, operands: tuple[Operand, ...])
 
 
 @compile_time_constant
-def result_type(library: str, settings: Any, rule: Rule, operands: tuple[Operand, ...]) -> tuple[str, bool] | None:
+def result_type(library: str, settings: Any, rule: Promotion, operands: tuple[Operand, ...]) -> tuple[str, bool] | None:
     """The type, and whether it is weak, from trying the rule on tiny arrays. None if the library refuses them."""
     return _ask(library, settings, rule, operands)

@@ -13,7 +13,7 @@ from .._graph.shaping import Axes, axes_in
 from .._graph.tracer import Tracer
 
 if TYPE_CHECKING:
-    from .promotion import Rule
+    from .promotion import Promotion
     from .step_tape import StepTape
 
 
@@ -22,7 +22,7 @@ class StepNamespace(Namespace):
 
     # ---- Types
 
-    def _typed(self, rule: Rule, dtype: str, otherwise: str) -> str:
+    def _typed(self, rule: Promotion, dtype: str, otherwise: str) -> str:
         found = self.tape.library_type(rule, [(dtype, "array")])
         return otherwise if found is None else found[0]
 

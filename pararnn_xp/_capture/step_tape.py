@@ -15,12 +15,12 @@ from .._graph.tracer import Tracer
 from .._runtime.registry import semantics_of
 from .arguments import Arguments
 from .number import Number
-from .promotion import Operand, Rule, result_type
+from .promotion import Operand, Promotion, result_type
 from .stand_in import StandInNamespace
 from .step_namespace import StepNamespace
 
 _PLAIN = ARITHMETIC | FLOATING  # On floats, these keep the type.
-Failure = TypeVar("Failure", bound=Exception)
+Raised = TypeVar("Raised", bound=Exception)
 # Some of a node's memory: the node, and the part that was sliced out of it, as (the sliced node, starts, sizes).
 Memory = tuple[int, tuple[int, Shape, Shape] | None]
 
@@ -55,7 +55,7 @@ class StepTape(Tape):
         self.gradient_control: str | None = None
         self.unused_methods = 0
 
-    def fail(self, error: Failure) -> Failure:
+    def fail(self, error: Raised) -> Raised:
         """Notes an error for `check_finished`. Where it can, the step runs on, so that it leaves nothing half done."""
         if self.failure is None:
             self.failure = error
@@ -158,7 +158,7 @@ class StepTape(Tape):
             return operand.type, "weak"
         return widened(operand.type), "array" if operand.shape else "no axes"
 
-    def library_type(self, rule: Rule, operands: Sequence[Operand]) -> tuple[str, bool] | None:
+    def library_type(self, rule: Promotion, operands: Sequence[Operand]) -> tuple[str, bool] | None:
         return result_type(self.library_name, self.arithmetic, rule, tuple(operands))
 
     def unify(self, operands: Sequence[Any], op: str = "add") -> list[Tracer]:
@@ -178,7 +178,7 @@ class StepTape(Tape):
         types = [name for name, _ in described if name != "int"]
         if op in PREDICATES and "uint64" in types and any(name.startswith("int") for name in types):
             raise Untraceable("it compares uint64 values with signed ones")  # NumPy does that in no common type.
-        rule: Rule = "divide" if op == "divide" else "exp" if op in FLOATING or op == "signbit" else "add"
+        rule: Promotion = "divide" if op == "divide" else "exp" if op in FLOATING or op == "signbit" else "add"
         return self.library_type(rule, described)
 
     def _plain_type(self, operands: Sequence[Any]) -> str | None:

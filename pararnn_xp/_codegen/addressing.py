@@ -58,9 +58,7 @@ def _access(program: Program, span: Span, port: Port, form: Form) -> Access:
     elif port.role != "param" and span.chunks is not None:
         chunk = lead.pop()
     batch = (0,) * (len(span.batch) - len(lead)) + tuple(lead)
-    return Access(
-        offset, column, -time if program.reverse else time, (chunk, *batch, channel), _edge(program, span, port)
-    )
+    return Access(offset, column, time * program.direction, (chunk, *batch, channel), _edge(program, span, port))
 
 
 def address(program: Program, span: Span, forms: Sequence[Form]) -> Addressing:

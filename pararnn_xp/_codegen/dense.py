@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._graph.dtypes import ITEMSIZE, ROUNDING
+from .._graph.dtypes import ITEMSIZE
 from .._graph.graph import Graph, ancestors
 from .._graph.index_maps import follow
 from .._graph.node import Node
@@ -183,9 +183,8 @@ class _Stager:
                 for start, step in elements:
                     loads.append(home._replace(start=home.start + start, step=step))
                     stored = self.storage[home.array] if home.space == "operand" else self.dtype
-                    leaves[index, (start, step)] = tape.cast(
-                        tape.input("input", (), stored), self.graph.nodes[index].dtype
-                    )
+                    loaded = tape.input("input", (), stored)
+                    leaves[index, (start, step)] = tape.cast(loaded, self.graph.nodes[index].dtype)
             values, outputs = scalars.build(tape, leaves), []
             for index, start, run, adds in pieces:
                 value = values[index, (start, int(count > 1))]
@@ -258,13 +257,7 @@ class _Stager:
 def stage(program: Program, storage: tuple[str, ...] | None = None) -> Staged | None:
     """None unless the program is a dense cell whose only large products are with matrices of moderate size."""
     carried = {port.dtype for port in program.results if port.role != "output"}
-    if (
-        program.channels > 1
-        or not program.state
-        or len(carried) > 1
-        or not carried <= set(ROUNDING)
-        or program.graph.opaque
-    ):
+    if program.channels > 1 or not program.state or carried not in ({"float32"}, {"float64"}) or program.graph.opaque:
         return None
     if sum(port.width for port in program.operands if port.role == "param") > MAX_WEIGHTS:
         return None

@@ -66,9 +66,8 @@ class Graph:
         every, moving = set(range(len(self.nodes))), self.dependents(self.with_role("state", "input"))
         constants = every - self.dependents(self.inputs)
         used = {arg for index in moving for arg in self.nodes[index].args} | set(self.outputs)
-        return Phases(
-            sorted(every - moving), sorted(used - moving - constants), sorted(moving | constants), len(moving)
-        )
+        each_step = moving | constants
+        return Phases(sorted(every - moving), sorted(used - each_step), sorted(each_step), len(moving))
 
     def viewed(self, index: int) -> int:
         """The node whose elements this one merely rearranges, or widens without changing their values."""

@@ -123,7 +123,7 @@ class Shaping:
                 raise InputError(f"In the step, index {part} is out of range for an array of shape {x.shape}.")
         if tuple(counts) != x.shape or any(step < 0 for _, step in ranges):
             x = self.tape.add("slice", (x,), tuple(ranges), tuple(counts), x.type)
-        return self.reshape(x, shape)
+        return x if shape == counts else self.reshape(x, shape)
 
     def along(self, x: Any, axis: int, key: int | slice) -> Tracer:
         return self.index(self.tape.lift(x), (slice(None),) * axis_in(x.ndim, axis) + (key,))

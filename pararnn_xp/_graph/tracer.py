@@ -42,10 +42,6 @@ class Tracer:
         return dtype_named(self.tape.library, self.type)
 
     @property
-    def device(self) -> Any:
-        return self.tape.device
-
-    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -90,9 +86,6 @@ class Tracer:
     def __neg__(self) -> Tracer:
         return self.tape.elementwise("negative", self)
 
-    def __pos__(self) -> Tracer:
-        return self
-
     def __abs__(self) -> Tracer:
         return self.tape.elementwise("abs", self)
 
@@ -101,9 +94,6 @@ class Tracer:
 
     def __getitem__(self, key: Any) -> Tracer:
         return self.tape.xp.index(self, key)
-
-    def __len__(self) -> int:
-        return self.shape[0]
 
     def __iter__(self) -> Iterator[Tracer]:
         return iter(self.tape.xp.unstack(self))

@@ -94,10 +94,8 @@ def complete(
     outputs = [xp.reshape(x, (*[1] * merged, prod(x.shape[:-1]), x.shape[-1])) if merged else x for x in outputs]
     for (left, right), node in zip(deferred.factors, deferred.finish.arguments, strict=True):
         rank = len(node.shape)
-        products.append(
-            _over_time(xp, outputs[left.output], left, True, rank)
-            @ _over_time(xp, outputs[right.output], right, False, rank)
-        )
+        rows = _over_time(xp, outputs[left.output], left, True, rank)
+        products.append(rows @ _over_time(xp, outputs[right.output], right, False, rank))
     summed = dict(zip(deferred.totals, evaluate(deferred.finish, xp, device, products), strict=True))
     rest = dict(zip(("state", "output", "total"), map(iter, deferred.program.group(results)), strict=True))
     return [summed[at] if at in summed else next(rest[port.role]) for at, port in enumerate(program.results)]

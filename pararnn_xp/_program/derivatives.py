@@ -1,7 +1,7 @@
 """A program's tangent and adjoint. Each is a program again, so one kernel generator serves every order."""
 
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._graph.derivative_rules import Derivative, or_zero
 from .._graph.derivatives import pull_back, push_forward
@@ -13,6 +13,7 @@ from .program import Draft, Port, Program, derived
 # Where an operand of a derivative comes from: one of the program's own, the states that one part of its
 # state went through, or a seed (the tangent of an operand, or the cotangent of a result).
 Supply = tuple[Literal["operand", "states", "seed"], int]
+_TRANSPOSED: Any = {"state": "state", "input": "output", "output": "input", "param": "total", "total": "param"}
 
 
 class Derived(NamedTuple):
@@ -54,15 +55,10 @@ class _Derivation(Draft):
         kept = {at for at, port in enumerate(whole.operands) if port.role == "state" or whole.graph.inputs[at] in used}
         order = sorted(kept | {whole.operands[at].edge for at in kept if whole.operands[at].lag})
         draft = Draft(whole.channels, whole.reverse)
-        ports = {at: whole.operands[at] for at in order}
-        taken = {
-            at: draft.take(port._replace(edge=order.index(port.edge)) if port.lag else port)
-            for at, port in ports.items()
-        }
-        inputs = [
-            taken[at] if at in taken else draft.tape.constant(0, port.dtype, (port.width,))
-            for at, port in enumerate(whole.operands)
-        ]
+        inputs = []
+        for at, port in enumerate(whole.operands):
+            port = port._replace(edge=order.index(port.edge)) if port.lag and at in order else port
+            inputs.append(draft.take(port) if at in order else draft.tape.constant(0, port.dtype, (port.width,)))
         draft.give_all(whole.results, draft.tape.inline(whole.graph, inputs))
         targets = tuple(at for group in self.targets.values() for at in group)
         return Derived(draft.finish(), tuple(self.sources[at] for at in order), targets)
@@ -96,18 +92,15 @@ def adjoint(program: Program, wanted: tuple[int, ...], given: tuple[int, ...]) -
     seeds: list[Derivative] = [None] * len(program.results)
     for at in sorted({*_real_state(program), *given}):
         port = program.results[at]
-        role: Literal["state", "input", "param"] = (
-            "input" if port.role == "output" else "param" if port.role == "total" else "state"
-        )
-        seeds[at] = draft.tape.cast(draft.source(("seed", at), port._replace(role=role)), widened(port.dtype))
+        seed = draft.source(("seed", at), port._replace(role=_TRANSPOSED[port.role]))
+        seeds[at] = draft.tape.cast(seed, widened(port.dtype))
     primals = draft.primals()
     cotangents = pull_back(program.graph, primals, seeds)
     for at in sorted({*_real_state(program), *wanted}):
         port = program.operands[at]
         if port.role == "param" or port.layout == "shared":
             port = port._replace(dtype=widened(port.dtype), layout="planar" if port.layout == "shared" else port.layout)
-        port = port._replace(role="output" if port.role == "input" else "total" if port.role == "param" else "state")
-        draft.target(at, port, or_zero(cotangents[at], primals[at]))
+        draft.target(at, port._replace(role=_TRANSPOSED[port.role]), or_zero(cotangents[at], primals[at]))
     return draft.pruned()
 
 

@@ -20,9 +20,8 @@ class Plan:
         prologue, self.program = (split_channels if graph.opaque else _cached_split)(graph, reverse)
         # Most operands are arguments as they stand, and never meet the evaluator.
         self.direct = [_argument(prologue, index) for index in prologue.outputs]
-        self.hoisted = Graph(
-            prologue.nodes, [i for i, at in zip(prologue.outputs, self.direct, strict=True) if at is None]
-        )
+        computed = [index for index, at in zip(prologue.outputs, self.direct, strict=True) if at is None]
+        self.hoisted = Graph(prologue.nodes, computed)
 
     def direct_leaves(self) -> list[int] | None:
         """Which of the step's arguments each operand is, if all are arguments as they stand."""
@@ -48,9 +47,8 @@ def _argument(prologue: Graph, index: int) -> int | None:
     while prologue.nodes[index].op == "reshape":
         (index,) = prologue.nodes[index].args
     node = prologue.nodes[index]
-    return (
-        prologue.inputs.index(index) if node.op == "input" and (node.shape == shape or node.attr == "number") else None
-    )
+    is_argument = node.op == "input" and (node.shape == shape or node.attr == "number")
+    return prologue.inputs.index(index) if is_argument else None
 
 
 def _with_time(xp: Any, array: Array, source: Source) -> Array:

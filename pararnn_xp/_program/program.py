@@ -141,9 +141,8 @@ def _dependence(program: Program) -> Literal["affine", "continuous", "jumps"]:
         linearity, moves = OPERATIONS[node.op].linearity, [arg in moving for arg in node.args]
         if linearity == "jumps" or node.dtype not in ROUNDING:  # Such as a cast to integers, or to half precision.
             return "jumps"
-        affine &= {"linear": True, "bilinear": not all(moves), "first": not any(moves[1:]), "nonlinear": False}[
-            linearity
-        ]
+        keeps = {"linear": True, "bilinear": not all(moves), "first": not any(moves[1:]), "nonlinear": False}
+        affine &= keeps[linearity]
     return "affine" if affine else "continuous"
 
 

@@ -6,19 +6,18 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from .._arrays import Array, Shape, dtype_name, dtype_named
 from .._codegen.addressing import Form
 from .._codegen.dense import has_kernel
-from .._codegen.scalar import can_unroll
 from .._program.program import Program
 from .._program.spans import Span
 from .._solvers.dispatch import solver_programs
-from .._solvers.executor import Outputs
 from .._solvers.job import Job
 from .._solvers.options import Auto, Method, Sequential
-from .chunking import Chunking
+from .launching import LaunchingBackend
 
 MAX_LAUNCHERS = 256  # For each program. They are cheap to make again, and lengths may be endless.
 Launcher = Callable[[bytes], None]
@@ -44,16 +43,7 @@ def _named(forms: Sequence[tuple[Any, ...]]) -> tuple[Form, ...]:
     return tuple(Form(dtype_name(dtype), shape, strides) for dtype, shape, strides in forms)
 
 
-def sweep_results(program: Program, span: Span, outputs: Outputs, make: Callable[[Shape, str], Any]) -> list[Any]:
-    """What a sweep fills: the `outputs` that it was given, and for each other result `make(shape, dtype)`."""
-    given = list(outputs or ())[::-1]
-    return [
-        given.pop() if given and port.role == "output" else make(span.result_shape(program, port), port.dtype)
-        for port in program.results
-    ]
-
-
-class KernelBackend(Chunking):
+class KernelBackend(LaunchingBackend):
     """Runs every program that unrolls, or falls into stages, as a kernel, and leaves the rest to the core."""
 
     @classmethod
@@ -92,9 +82,6 @@ class KernelBackend(Chunking):
     def empty(self, shape: Shape, dtype: str) -> Array:
         return self.xp.empty(shape, dtype=dtype_named(self.xp, dtype))
 
-    def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
-        return partial(self.empty, shape, dtype)
-
     def locate(self, arrays: Sequence[Any]) -> tuple[bytes, tuple[Any, ...]]:
         """What a launcher takes for these arrays, buffers and numbers; and their forms, with types yet unnamed."""
         words, forms, codes = [], [], ""
@@ -121,11 +108,11 @@ class KernelBackend(Chunking):
             found = known[key] = make()
         return found
 
-    def launch(self, program: Program, span: Span, arrays: Sequence[Any]) -> None:
-        """Sweeps, given the operands and then the results to fill."""
+    def launch(self, program: Program, span: Span, operands: Sequence[Array], results: list[Array]) -> list[Array]:
         if all(span.batch):
-            words, launcher = self.located_launcher(program, span, arrays)
+            words, launcher = self.located_launcher(program, span, [*operands, *results])
             launcher(words)
+        return results
 
     def located_launcher(self, program: Program, span: Span, arrays: Sequence[Any]) -> tuple[bytes, Launcher]:
         words, forms = self.locate(arrays)
@@ -154,8 +141,6 @@ class KernelBackend(Chunking):
 
         return self.remembered(job.program, ("types", job[1:]), types)
 
-    has_kernel, can_unroll = staticmethod(has_kernel), staticmethod(can_unroll)
-
     def has_kernels(self, job: Job) -> bool:
         """Whether all of the job runs on kernels."""
 
@@ -172,10 +157,6 @@ class KernelBackend(Chunking):
         """The programs that an iterative method needs kernels for. The first holds the cell."""
         return solver_programs(program, method)
 
-    def jacobian_pays(self, job: Job) -> bool:
-        """A dense Jacobian has no kernel, and array calls cannot beat a loop that has one."""
-        return not has_kernel(job.program) and super().jacobian_pays(job)
-
     def _prepare(self, job: Job, forms: tuple[Form, ...]) -> _Prepared:
         resolved = self.resolve(job)
         if not (has_kernel(job.program) and job.program.state and all(job.batch)):
@@ -188,9 +169,8 @@ class KernelBackend(Chunking):
 
     def _prepared(self, job: Job, operands: Sequence[Any], guess: Sequence[Any]) -> tuple[bytes, _Prepared]:
         """The arrays' words, and what was worked out for their forms. The loop has no use for a guess."""
-        words, forms = self.locate(
-            [*operands, *guess] if guess and not isinstance(self.resolve(job).method, Sequential) else operands
-        )
+        guess = () if guess and isinstance(self.resolve(job).method, Sequential) else guess
+        words, forms = self.locate([*operands, *guess])
         return words, self.remembered(job.program, (job[1:], forms), lambda: self._prepare(job, _named(forms)))
 
     def run(self, job: Job, operands: Sequence[Array], guess: Sequence[Array] = (), outputs: Any = None) -> list[Array]:
@@ -202,25 +182,23 @@ class KernelBackend(Chunking):
         return results[: len(job.program.results) + 1]
 
     def executable(self, job: Job, operands: Sequence[Array]) -> Callable[[Sequence[Array]], list[Array]]:
-        is_overridden = type(self).run is not KernelBackend.run
-        return (not is_overridden and self.direct(job, operands, self.allocator, self.pointer)) or partial(
-            self.run, job
-        )
+        overridden = type(self).run is not KernelBackend.run
+        return (not overridden and self.direct(job, operands, self.empty, self.pointer)) or partial(self.run, job)
 
-    def direct(self, job: Job, operands: Sequence[Any], allocator: Any, pointer: Callable[[Any], int]) -> Any:
+    def direct(self, job: Job, operands: Sequence[Any], empty: Any, pointer: Callable[[Any], int]) -> Any:
         """`run` with nothing left to look up, for any library's operands in these forms; or None without a `solver`.
 
-        `allocator(shape, dtype)` gives a function that makes such an array, and `pointer` gives an array's address.
+        `empty(shape, dtype)` makes one of its arrays, and `pointer` gives an array's address.
         """
         job, types, solver = self._prepared(job, operands, ())[1]
         if solver is None:
             return None
-        makers, count = [allocator(*each) for each in types], len(job.program.results) + 1
+        count = len(job.program.results) + 1
         readers = [type(each) if type(each) in (float, int) else pointer for each in (*operands, *types)]
         pack = struct.Struct("".join("d" if reader is float else "q" for reader in readers)).pack
 
         def call(operands: Sequence[Any]) -> list[Array]:
-            results = list(map(operator.call, makers))
+            results = list(starmap(empty, types))
             solver(pack(*map(operator.call, readers, (*operands, *results))))
             return results[:count]
 
@@ -236,21 +214,7 @@ class KernelBackend(Chunking):
             return solver(words + struct.pack("q" * len(results), *results))
         buffers = [Buffer(at, Form.contiguous(*each)) for at, each in zip(results, self.filled_types(job), strict=True)]
         carry, others = job.program.split_carry(operands)
-        self.fill_by_sweeps(job, [*map(self.view, carry), *others], [*map(self.view, guess)], buffers)
-
-    def fill_by_sweeps(self, job: Job, operands: Sequence[Any], guess: Sequence[Array], results: Sequence[Any]) -> None:
-        """The core's solvers on a resolved job. Its outputs are swept straight into their buffers."""
-        found = self.run_solvers(job, operands, guess, job.program.group(results).outputs)
-        for buffer, value in zip(results, found, strict=False):
-            if value is not buffer:
-                self.store(buffer, value)
+        self.fill_by_sweeps(job, [*map(self.view, carry), *others], [*map(self.view, guess)], buffers, self.store)
 
     def store(self, buffer: Buffer, value: Array) -> None:
         self.view(buffer)[...] = value
-
-    def sweep(self, program: Program, span: Span, operands: Sequence[Array], outputs: Outputs = None) -> list[Array]:
-        if not has_kernel(program):
-            return super().sweep(program, span, operands, outputs)
-        results = sweep_results(program, span, outputs, self.empty)
-        self.launch(program, span, [*operands, *results])
-        return results

@@ -3,6 +3,7 @@
 These functions run on tracers, for one lane. A state is a vector of K slots.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -44,8 +45,7 @@ class Link(NamedTuple):
         return Link(start, end, offset, peak, jacobian, noise, gain)
 
     def pack(self) -> Tracer:
-        xp = self.start.tape.xp
-        return xp.concat([xp.reshape(part, (part.size,)) for part in self])
+        return flattened(self)
 
 
 class Verdict(NamedTuple):
@@ -60,6 +60,15 @@ class Verdict(NamedTuple):
 def slack_of(program: Program, usual: float) -> float:
     """Where the last bit of the state can flip a branch, only exact agreement will do."""
     return usual if program.is_continuous else 0.0
+
+
+def flattened(parts: Sequence[Tracer]) -> Tracer:
+    xp = parts[0].tape.xp
+    return xp.concat([xp.reshape(part, (part.size,)) for part in parts])
+
+
+def flushed(value: Tracer) -> Tracer:
+    return value.tape.xp.where(abs(value) < 1e-30, 0, value)  # Subnormal numbers are slow, and never decay.
 
 
 def identity(like: Tracer) -> Tracer:
@@ -111,8 +120,7 @@ def ran(start: Tracer, end: Tracer, jacobian: Tracer, steps: Any = None) -> Link
 def extend(first: Link, second: Link) -> Link:
     """Joins two stretches of one run, which meet exactly."""
     xp = first.end.tape.xp
-    jacobian = second.jacobian @ first.jacobian
-    jacobian = xp.where(abs(jacobian) < 1e-30, 0, jacobian)  # Subnormal numbers are slow, and never decay.
+    jacobian = flushed(second.jacobian @ first.jacobian)
     noise = second.jacobian @ first.noise @ second.jacobian.mT + second.noise
     peak = xp.where(first.peak > second.peak, first.peak, second.peak)
     gain = xp.maximum(second.gain, first.gain * _gain(second.jacobian)) if first.gain.size else first.gain

@@ -1,19 +1,17 @@
 """The acceptance rules as small programs, for a kernel that iterates on the device to print and call."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from inspect import signature
+from functools import cache, partial
 from typing import Any
 
-from .._arrays import Array
 from .._graph.dtypes import ROUNDING
 from .._graph.tracer import Tracer
 from .._program.jacobian_assembly import jacobian
-from .._program.program import Draft, Port, Program, derived
-from . import acceptance, noise_probe
-from .acceptance import SHOOTING_SLACK, Link, difference, slack_of
+from .._program.program import Draft, Program, derived
+from .acceptance import SHOOTING_SLACK, Link, blank, compose, difference, extend, judge, merges, ran, slack_of, splice
 from .driver import PROGRESS
 from .link_programs import LinkDraft, LinkKind
+from .noise_probe import distance_of, follow_twin, has_forgotten, has_merged, is_lost, twin_of
 
 
 class DeviceRules:
@@ -48,62 +46,48 @@ def _with_jacobian(program: Program, guessed: bool) -> Program:
     return draft.finish()
 
 
+def _function(kind: LinkKind, body: Callable[..., Sequence[Any]], *takes: str) -> Program:
+    """`body(xp, *arguments)` as a program. It `takes` a "link", a "state", a "matrix" or a "number" for each."""
+    draft = LinkDraft(kind)
+    for value in body(draft.tape.xp, *[getattr(draft, what)("input") for what in takes]):
+        draft.give("output", draft.tape.cast(value.pack() if isinstance(value, Link) else value, kind.dtype))
+    return draft.finish()
+
+
 @cache
 def _link_functions(kind: LinkKind) -> dict[str, Program]:
-    def function(body: Callable[[LinkDraft], Sequence[Tracer]]) -> Program:
-        draft = LinkDraft(kind)
-        for value in body(draft):
-            draft.give("output", draft.tape.cast(value, kind.dtype))
-        return draft.finish()
+    def advance(xp: Any, link: Link, end: Tracer, jacobian: Tracer, steps: Tracer) -> list[Link]:
+        return [extend(link, ran(link.end, end, jacobian, steps))]
 
-    def advance(draft: LinkDraft) -> list[Tracer]:
-        link, end = draft.link("input"), draft.state("input")
-        product = draft.tape.xp.reshape(draft.take(Port("input", kind.slots**2, kind.dtype)), (kind.slots, kind.slots))
-        return [acceptance.extend(link, acceptance.ran(link.end, end, product, draft.number())).pack()]
-
-    def judge(draft: LinkDraft) -> list[Tracer]:
-        start, verdict = acceptance.judge(draft.link("input"), draft.link("input"), draft.number())
+    def verdict(xp: Any, before: Link, link: Link, slack: Tracer) -> list[Tracer]:
+        start, verdict = judge(before, link, slack)
         return [start, *verdict]
 
     return {
-        "blank": function(lambda draft: [acceptance.blank(draft.state("input")).pack()]),
-        "advance": function(advance),
-        "compose": function(lambda draft: [acceptance.compose(draft.link("input"), draft.link("input")).pack()]),
-        "judge": function(judge),
-        "merges": function(
-            lambda draft: [acceptance.merges(draft.link("input"), draft.state("input"), draft.number())]
-        ),
-        "splice": function(lambda draft: [acceptance.splice(draft.link("input"), draft.link("input")).pack()]),
+        "blank": _function(kind, lambda xp, start: [blank(start)], "state"),
+        "advance": _function(kind, advance, "link", "state", "matrix", "number"),
+        "compose": _function(kind, lambda xp, *links: [compose(*links)], "link", "link"),
+        "judge": _function(kind, verdict, "link", "link", "number"),
+        "merges": _function(kind, lambda xp, *args: [merges(*args)], "link", "state", "number"),
+        "splice": _function(kind, lambda xp, *links: [splice(*links)], "link", "link"),
     }
 
 
 @cache
 def _twin_functions(dtype: str, continuous: bool) -> dict[str, Program]:
-    rounding = ROUNDING[dtype]
-
-    def function(body: Callable[..., Sequence[Array]]) -> Program:
-        draft = Draft(1)
-        numbers = [draft.take(Port("input", 1, dtype)) for _ in range(len(signature(body).parameters) - 1)]
-        for value in body(draft.tape.xp, *numbers):
-            draft.give("output", value)
-        return draft.finish()
+    rounding, kind = ROUNDING[dtype], LinkKind(1, dtype, 1, False)
 
     def compare(xp: Any, own: Any, stored: Any, noise: Any, met: Any, start: Any, shift: Any, forgets: Any) -> Any:
         gap = difference(xp, own, stored)
-        forgets = (forgets != 0) | noise_probe.has_forgotten(xp, gap, shift, start, rounding)
-        return [gap, forgets, noise_probe.is_lost(gap, shift, own, noise, forgets & (met != 0), rounding)]
+        forgets = (forgets != 0) | has_forgotten(xp, gap, shift, start, rounding)
+        return [gap, forgets, is_lost(gap, shift, own, noise, forgets & (met != 0), rounding)]
 
-    def follow(xp: Any, own: Array, following: Array, twin: Array, noise: Array, met: Array) -> Sequence[Array]:
-        return noise_probe.follow_twin(xp, own, following, twin, noise, met, rounding)
-
-    def merged(xp: Any, equal: Array, lost: Array, distance: Array) -> list[Array]:
-        return [noise_probe.has_merged(equal != 0, lost != 0, distance, continuous)]
-
-    return {
-        "difference": function(lambda xp, a, b: [difference(xp, a, b)]),
-        "twin_of": function(lambda xp, start, index: [noise_probe.twin_of(xp, start, index, rounding)]),
-        "follow": function(follow),
-        "compare": function(compare),
-        "has_merged": function(merged),
-        "distance_of": function(lambda xp, gap, state: [noise_probe.distance_of(xp, gap, state)]),
+    functions: dict[str, tuple[int, Callable[..., Any]]] = {
+        "difference": (2, lambda *args: [difference(*args)]),
+        "twin_of": (2, lambda xp, start, index: [twin_of(xp, start, index, rounding)]),
+        "follow": (5, partial(follow_twin, rounding=rounding)),
+        "compare": (7, compare),
+        "has_merged": (3, lambda xp, equal, lost, distance: [has_merged(equal != 0, lost != 0, distance, continuous)]),
+        "distance_of": (2, lambda *args: [distance_of(*args)]),
     }
+    return {name: _function(kind, body, *["number"] * count) for name, (count, body) in functions.items()}

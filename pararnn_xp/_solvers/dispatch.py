@@ -8,7 +8,7 @@ from .._program.program import Program
 from .driver import Task
 from .jacobian_free_shooting import JacobianFreeSolver, with_twin
 from .link_programs import LinkKind, acceptance_scan, blank_link, merge_test, step_link, step_outputs, with_link
-from .newton import newton_solver
+from .newton import NewtonSolver
 from .options import Elk, Method, Newton, Quasi, Sequential
 from .quasi_elk import ApproximateSolver
 from .quasi_elk_updates import update_of
@@ -24,7 +24,7 @@ def solve_task(task: Task) -> list[Array]:
         if isinstance(method, Sequential):
             return [*task.loop(), executor.loop_status()]
         if isinstance(method, Newton):
-            return newton_solver(task).solve()
+            return NewtonSolver(task).solve()
         if isinstance(method, (Quasi, Elk)):
             return ApproximateSolver(task).solve()
         shooting = ShootingSolver(task)

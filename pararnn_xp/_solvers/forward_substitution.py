@@ -92,10 +92,7 @@ def sweep_arrays(
 
     if span.chunks is None:
         operands = [*(xp.expand_dims(part, axis=-2) for part in operands[:parts]), *operands[parts:]]
-    carry = [
-        _spread(xp, part, lead, program, port)
-        for part, port in zip(laned("state").values(), program.state, strict=True)
-    ]
+    carry = [_spread(xp, part, lead, program, program.state[at]) for at, part in laned("state").items()]
     carry += [executor.zeros((*lead, program.channels, port.width), port.dtype) for port in summed]
     if outputs is None:
         length = 0 if span.steps == span.length else span.length  # All of it is about to be replaced.
@@ -103,10 +100,8 @@ def sweep_arrays(
     if span.steps:
         step = bind(program.graph, xp, executor.device, laned("param"), executor.product)
         at = _block(span, program.reverse)[3]
-        inputs = [
-            _strides(xp, x, span, program.reverse)[..., at : at + span.steps, :, :] for x in laned("input").values()
-        ]
-        inputs = [moveaxis(xp, x, -3, 0) for x in inputs]
+        inputs = [_strides(xp, x, span, program.reverse) for x in laned("input").values()]
+        inputs = [moveaxis(xp, x[..., at : at + span.steps, :, :], -3, 0) for x in inputs]
         carry, rows = executor.loop(advance, carry, inputs, span.steps, program.reverse)
         rows = [fold(xp, moveaxis(xp, row, 0, -3), port.layout) for row, port in zip(rows, stored, strict=True)]
         outputs = [_placed(xp, output, row, span, program.reverse) for output, row in zip(outputs, rows, strict=True)]

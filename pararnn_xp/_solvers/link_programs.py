@@ -37,8 +37,11 @@ class LinkDraft(Draft):
     def link(self, role: Role) -> Link:
         return Link.unpack(self.take(Port(role, Link.width(self.slots), self.dtype)), self.slots)
 
-    def number(self) -> Tracer:
-        return self.take(Port("param", 1, self.dtype, "shared"))[0]
+    def matrix(self, role: Role) -> Tracer:
+        return self.tape.xp.reshape(self.take(Port(role, self.slots**2, self.dtype)), (self.slots, self.slots))
+
+    def number(self, role: Role = "param") -> Tracer:
+        return self.take(Port(role, 1, self.dtype, "shared"))[0]
 
 
 @cache

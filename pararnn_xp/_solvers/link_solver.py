@@ -74,10 +74,12 @@ class LinkSolver(Solver):
     def to_beat(self, lowest: Array, iterate: Any) -> Array:
         return PROGRESS ** (1 - self.damping) * lowest
 
-    def judge(self, origin: Array, links: Array, numbers: Sequence[float]) -> list[Array]:
+    def judge_links(self, origin: Array, links: Array, numbers: Sequence[float]) -> list[Array]:
         """The link of all time, the next starts, and the links' verdicts. `origin` is a link of no steps."""
         scan = acceptance_scan(LinkKind.of(self.program), self.keeps_standing)
         return self.executor.scan(scan, self.job.batch, links.shape[-2], [origin, links, *numbers])
+
+    judge = judge_links
 
     def blank_links(self, starts: Array) -> Array:
         return self.executor.map(blank_link(LinkKind.of(self.program)), self.job.batch, starts.shape[-2], [starts])[0]

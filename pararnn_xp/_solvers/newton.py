@@ -12,7 +12,7 @@ from .driver import Task
 from .link_programs import step_link, step_outputs
 from .link_solver import Linked, LinkSolver
 from .options import Newton
-from .windows import fold_windows, window_size
+from .windows import fold_windows
 
 
 class NewtonSolver(LinkSolver):
@@ -30,7 +30,19 @@ class NewtonSolver(LinkSolver):
         return slack_of(self.program, NEWTON_SLACK)
 
     def links(self, starts: Array, memory: Any) -> tuple[Array, Any]:
-        return self.executor.map(step_link(self.program), self.job.batch, self.job.steps, [starts, *self.others])[0], ()
+        """The starts stand for the links, which `judge` makes a window at a time."""
+        return starts, ()
+
+    def judge(self, origin: Array, links: Array, numbers: Sequence[float]) -> list[Array]:
+        """Errors and noise pass from one window to the next in the link of all that came before."""
+
+        def fold(before: Array, made: list[Array]) -> tuple[Array, list[Array]]:
+            whole, *verdicts = self.judge_links(before, made[0], numbers)
+            return whole, verdicts
+
+        program, operands = step_link(self.program), [links, *self.others]
+        whole, verdicts = fold_windows(self.executor, self.job, program, operands, fold, origin)
+        return [whole, *verdicts]
 
     def results(self, last: Linked) -> list[Array]:
         xp, program, starts = self.xp, self.program, last.starts
@@ -56,27 +68,3 @@ class NewtonSolver(LinkSolver):
         else:
             totals, outputs = fold(None, self.executor.map(program, job.batch, job.steps, operands, given))
         return [*outputs, *totals]
-
-
-class WindowedNewtonSolver(NewtonSolver):
-    """The same iterates, from links that are made and judged a window at a time."""
-
-    def links(self, starts: Array, memory: Any) -> tuple[Array, Any]:
-        return starts, ()
-
-    def judge(self, origin: Array, links: Array, numbers: Sequence[float]) -> list[Array]:
-        """`links` are only their starts. Errors and noise pass on in the link of all before a window."""
-        judge_window = super().judge
-
-        def fold(before: Array, assembled: list[Array]) -> tuple[Array, list[Array]]:
-            whole, *verdicts = judge_window(before, assembled[0], numbers)
-            return whole, verdicts
-
-        program, operands = step_link(self.program), [links, *self.others]
-        whole, verdicts = fold_windows(self.executor, self.job, program, operands, fold, origin)
-        return [whole, *verdicts]
-
-
-def newton_solver(task: Task) -> NewtonSolver:
-    fits = window_size(task.job, step_link(task.job.program)) == task.job.steps
-    return (NewtonSolver if fits else WindowedNewtonSolver)(task)

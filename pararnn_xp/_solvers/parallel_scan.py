@@ -51,20 +51,16 @@ def tree_scan(
 
     prefixes = _prefixes(xp, combine, xp.concat([xp.expand_dims(first, axis=-2), ordered(elements)], axis=-2))
     before = ordered(prefixes[..., :-1, :])
-    return [
-        prefixes[..., -1, :],
-        *executor.map(_variant(program, False, "outputs"), batch, length, [before, elements, *params]),
-    ]
+    outputs = executor.map(_variant(program, False, "outputs"), batch, length, [before, elements, *params])
+    return [prefixes[..., -1, :], *outputs]
 
 
 def chunked_scan(executor: Executor, program: Program, chunks: Chunks, operands: Sequence[Array]) -> list[Array]:
     """Three sweeps: reduce each chunk, scan the chunks' totals, and scan each chunk from its prefix."""
     first, elements, *params = operands
     first, *outputs = executor.sweep(program, chunks.head, [first, elements, *params])
-    seeds = elements[..., chunks.times(0), :]
-    (totals,) = executor.sweep(
-        _variant(program, True, "nothing"), chunks.span(1, chunks.size), [seeds, elements, *params]
-    )
+    seeds, rest = elements[..., chunks.times(0), :], chunks.span(1, chunks.size)
+    (totals,) = executor.sweep(_variant(program, True, "nothing"), rest, [seeds, elements, *params])
     across = Span.whole(chunks.batch, chunks.number)
     last, starts = executor.sweep(_variant(program, True, "before"), across, [first, totals, *params])
     return [last, *executor.sweep(program, chunks.span(0, chunks.size), [starts, elements, *params], outputs)[1:]]

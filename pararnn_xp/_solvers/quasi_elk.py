@@ -13,7 +13,7 @@ from .._program.layout import lagged
 from .._program.program import Program
 from .acceptance import difference
 from .driver import Progress, Solver, Task, drive
-from .newton import newton_solver
+from .newton import NewtonSolver
 from .options import Elk, Newton, Quasi
 from .quasi_elk_updates import slot_programs, update_of
 from .windows import fold_windows
@@ -43,7 +43,7 @@ class ApproximateSolver(Solver):
         self.penalty = float(method.penalty) if isinstance(method, Elk) else 0.0
         self.update, self.each = update_of(self.program, method), slot_programs(self.program)
         self.rounding = ROUNDING[self.program.state[0].dtype]
-        self.exact = newton_solver(task._replace(job=self.job._replace(method=Newton(CHECKS, window=method.window))))
+        self.exact = NewtonSolver(task._replace(job=self.job._replace(method=Newton(CHECKS, window=method.window))))
 
     def solve(self) -> list[Array]:
         end = drive(self)

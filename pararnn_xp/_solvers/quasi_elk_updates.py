@@ -12,7 +12,7 @@ from .._graph.tracer import Tracer
 from .._program.jacobian_assembly import jacobian
 from .._program.jacobian_diagonal import diagonal
 from .._program.program import Draft, Port, Program, Role, derived
-from .acceptance import identity
+from .acceptance import flattened, flushed, identity
 from .options import Elk, Quasi
 
 
@@ -23,10 +23,6 @@ class Update(NamedTuple):
 
 def _finite(value: Tracer) -> Tracer:
     return value.tape.xp.where(value.tape.xp.isfinite(value), value, 0)
-
-
-def _flushed(value: Tracer) -> Tracer:
-    return value.tape.xp.where(abs(value) < 1e-30, 0, value)  # Subnormal numbers are slow, and never decay.
 
 
 def _elements_draft(program: Program, diagonal_only: bool) -> tuple[Draft, Tracer, Tracer, Tracer]:
@@ -44,7 +40,7 @@ def _affine_scan(dtype: str, channels: int, reverse: bool) -> Program:
     xp = draft.tape.xp
     first, second = (draft.take(Port(role, 2, dtype)) for role in ("state", "input"))
     change = xp.chain(second[0], first[1]) + second[1]
-    draft.give("state", xp.stack([_flushed(xp.chain(second[0], first[0])), change]))
+    draft.give("state", xp.stack([flushed(xp.chain(second[0], first[0])), change]))
     draft.give("output", change)
     return draft.finish()
 
@@ -77,10 +73,6 @@ class _Filter(NamedTuple):
         parts = xp.pieces(vector, [slots, 2 * slots, (2 + slots) * slots, (2 + 2 * slots) * slots], 0)
         return _Filter(*parts[:2], *(xp.reshape(part, (slots, slots)) for part in parts[2:]))
 
-    def pack(self) -> Tracer:
-        xp = self.mean.tape.xp
-        return xp.concat([xp.reshape(part, (part.size,)) for part in self])
-
 
 def _inverse(matrix: Tracer) -> Tracer:
     """Of a positive definite matrix, by halves, so that the work is in matrix products and needs no pivoting."""
@@ -103,7 +95,7 @@ def _joined(first: _Filter, second: _Filter) -> _Filter:
     return _Filter(
         forward @ (first.mean + first.covariance @ second.evidence) + second.mean,
         backward @ (second.evidence - second.precision @ first.mean) + first.evidence,
-        _flushed(forward @ first.transition),
+        flushed(forward @ first.transition),
         forward @ first.covariance @ second.transition.mT + second.covariance,
         backward @ second.precision @ first.transition + first.precision,
     )
@@ -113,7 +105,7 @@ def _joined(first: _Filter, second: _Filter) -> _Filter:
 def _filter_scan(slots: int, dtype: str, channels: int, reverse: bool) -> Program:
     draft, width = Draft(channels, reverse), 2 * slots + 3 * slots * slots
     whole = _joined(*(_Filter.unpack(draft.take(Port(role, width, dtype)), slots) for role in ("state", "input")))
-    draft.give("state", whole.pack())
+    draft.give("state", flattened(whole))
     draft.give("output", whole.mean)
     return draft.finish()
 
@@ -127,7 +119,7 @@ def _elk(program: Program, diagonal_only: bool) -> Update:
         pulled, eye, squared = mismatch * slopes, draft.tape.xp.ones_like(slopes), slopes * slopes
     else:
         pulled, eye, squared = mismatch @ slopes, identity(mismatch), slopes.mT @ slopes
-    draft.give("output", _Filter(kept * mismatch, -gain * pulled, kept * slopes, kept * eye, gain * squared).pack())
+    draft.give("output", flattened(_Filter(kept * mismatch, -gain * pulled, kept * slopes, kept * eye, gain * squared)))
     slots = 1 if diagonal_only else program.slots
     channels = program.channels * program.slots // slots
     return Update(draft.finish(), _filter_scan(slots, program.state[0].dtype, channels, program.reverse))

@@ -7,7 +7,7 @@ from typing import Any
 from .._arrays import Array, cast, is_array, is_number, moveaxis
 from .._graph.dtypes import ITEMSIZE
 from .._program.derivatives import without_lags
-from .._program.layout import lagged
+from .._program.layout import with_lags_applied
 from .._program.program import Program, derived
 from .executor import Executor
 from .job import Job
@@ -21,9 +21,8 @@ Fold = Callable[[Any, list[Array]], tuple[Any, list[Array]]]
 def _largest_value(program: Program) -> int:
     """The bytes, for one lane and step, of the largest value that differs from step to step."""
     graph = program.graph
-    return max(
-        graph.nodes[at].size * ITEMSIZE[graph.nodes[at].dtype] for at in graph.dependents(graph.with_role("input"))
-    )
+    moving = [graph.nodes[at] for at in graph.dependents(graph.with_role("input"))]
+    return max(node.size * ITEMSIZE[node.dtype] for node in moving)
 
 
 def window_size(job: Job, program: Program) -> int:
@@ -44,17 +43,6 @@ def _as_array(executor: Any, operand: Any) -> Array:
     return (cast(executor.xp, bits, "uint32") << 16).view("float32")
 
 
-def _as_arrays(executor: Executor, program: Program, operands: Sequence[Any]) -> list[Array]:
-    """Operands that can be cut in time: arrays, with their lags applied."""
-    xp, arrays = executor.xp, [_as_array(executor, operand) for operand in operands]
-    return [
-        lagged(xp, cast(xp, array, port.dtype), cast(xp, arrays[port.edge], port.dtype), port.lag)
-        if port.lag
-        else array
-        for array, port in zip(arrays, program.operands, strict=True)
-    ]
-
-
 def fold_windows(
     executor: Executor, job: Job, program: Program, operands: Sequence[Array], fold: Fold, carry: Any
 ) -> tuple[Any, list[Array]]:
@@ -65,7 +53,8 @@ def fold_windows(
     xp, size, reverse = executor.xp, window_size(job, program), job.program.reverse
     if size == job.steps:
         return fold(carry, executor.map(program, job.batch, job.steps, operands))
-    arrays, program = _as_arrays(executor, program, operands), without_lags(program)
+    arrays = with_lags_applied(xp, program, [_as_array(executor, operand) for operand in operands])
+    program = without_lags(program)
     timed = [at for at, port in enumerate(program.operands) if port.role == "input"]
 
     def advance(carry: Any, inputs: Sequence[Array]) -> tuple[Any, list[Array]]:

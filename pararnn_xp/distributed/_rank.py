@@ -6,7 +6,7 @@ from typing import Any
 
 from .._arrays import Array, cast, dtype_name
 from .._errors import InputError
-from .._runtime.borrower import Borrower
+from .._runtime.launching import Borrower
 from .._solvers.driver import Task
 from .._solvers.job import Job
 from .._solvers.options import Auto, Method, Sequential, Shooting

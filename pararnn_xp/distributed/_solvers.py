@@ -9,7 +9,7 @@ from .._program.program import Program
 from .._program.spans import Span
 from .._solvers.acceptance import compose
 from .._solvers.driver import Task
-from .._solvers.link_programs import LinkDraft, LinkKind, with_link
+from .._solvers.link_programs import LinkDraft, LinkKind, step_link, with_link
 from .._solvers.link_solver import Linked, LinkSolver
 from .._solvers.newton import NewtonSolver
 from .._solvers.options import Newton, Shooting
@@ -54,9 +54,8 @@ class _Across(LinkSolver):
         own = rank.scan(link_scan(kind), batch, links.shape[-2], [blank[..., 0, :], links])[0]
         stretches = xp.moveaxis(rank.gather(own), 0, -2)
         before = rank.sweep(link_scan(kind), Span.whole(batch, rank.size), [origin, stretches])[1]
-        whole, starts, rejected, distances, residuals, chaotic = super().judge(
-            before[..., rank.index, :], links, numbers
-        )
+        judged = self.judge_links(before[..., rank.index, :], links, numbers)
+        whole, starts, rejected, distances, residuals, chaotic = judged
         summary = [xp.any(rejected), xp.sum(distances), xp.max(residuals)]
         summary += [xp.any(self.earliest(chaotic, self.exact)), xp.any(chaotic)]
         table = rank.gather(xp.stack([xp.astype(value, xp.float32) for value in summary]))
@@ -70,7 +69,10 @@ class _Across(LinkSolver):
 
 
 class _NewtonAcross(_Across, NewtonSolver):
-    pass
+    """All its links are held at once, since they are joined before they are judged."""
+
+    def links(self, starts: Array, memory: Any) -> tuple[Array, Any]:
+        return self.executor.map(step_link(self.program), self.job.batch, self.job.steps, [starts, *self.others])[0], ()
 
 
 class _ShootingAcross(_Across, ShootingSolver):

@@ -1,13 +1,13 @@
 """From one rank's arguments to its job, and from its results to a `Solution`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
 from .._api.problem import Problem
 from .._api.solve import Solution
 from .._arrays import Array, dtype_name, is_array, namespace
-from .._capture.arguments import INPUTS, PARAMS, STATE
+from .._capture.arguments import INPUTS, LENGTHS, PARAMS, STATE
 from .._capture.capture import Untraced
 from .._errors import InputError, TraceError
 from .._solvers.job import Job
@@ -17,25 +17,12 @@ from .._solvers.options import Method, Sequential, as_method
 class Stretch(Problem):
     """A checked and traced call on one stretch of time. Making one involves no other rank."""
 
-    def __init__(
-        self,
-        step: Callable[..., Any],
-        h0: Any,
-        xs: Any,
-        params: Any,
-        *,
-        method: str | Method,
-        backend: str,
-        reverse: bool,
-        lengths: Array | None,
-        resets: Array | None,
-        guess: Any,
-        steps: int | None,
-    ) -> None:
-        options = as_method(method)
-        self.lengths: Any = lengths  # They count from the start of all time, and the stretch's place is not yet known.
+    def __init__(self, step: Any, nested: Any, method: str | Method, backend: str, reverse: bool, steps: Any) -> None:
+        """`nested` holds h0, xs, params, lengths, resets and guess."""
+        options, lengths = as_method(method), nested[LENGTHS]
+        self.lengths = lengths  # They count from the start of all time, and the stretch's place is not yet known.
         blank = namespace(lengths).zeros_like(lengths) if is_array(lengths) else lengths
-        super().__init__(step, (h0, xs, params, blank, resets, guess), backend, reverse, steps)
+        super().__init__(step, (*nested[:LENGTHS], blank, *nested[LENGTHS + 1 :]), backend, reverse, steps)
         if self.arguments.converts:
             raise InputError(f"h0 must be an array of {backend}, not of {self.arguments.library}.")
         if isinstance(self.captured, Untraced):
@@ -47,7 +34,7 @@ class Stretch(Problem):
 
     def terms(self) -> dict[str, str]:
         """What all ranks must agree on, as text, by name. The most telling come first."""
-        arguments, terms = self.arguments, {}
+        arguments, terms, graph = self.arguments, {}, self.job._replace(method=Sequential()).encode()
         for group in (STATE, INPUTS, PARAMS):
             for at, leaf in enumerate(arguments.groups[group]):
                 if is_array(leaf):
@@ -61,8 +48,7 @@ class Stretch(Problem):
             "the batch shape": str(self.batch),
             "reverse": str(self.reverse),
             "method": repr(self.job.method),
-            "the step": "the graph "
-            + sha256(self.job._replace(method=Sequential()).encode().encode()).hexdigest()[:12],
+            "the step": f"the graph {sha256(graph.encode()).hexdigest()[:12]}",
         }
 
     def job_operands(self, offset: Any, total: int) -> list[Array]:

@@ -94,10 +94,8 @@ class RecurrentTemporalRBM(Machine):
         """At each time, the expected next frame: the mean of Gibbs chains that start at the present one."""
         check_count("chains", chains)
         with self._checked(X) as data:
-            layers, uniform = (
-                self._following(_frames(self._states(data))),
-                Place.of(data).uniform(generator(self.random_state)),
-            )
+            layers = self._following(_frames(self._states(data)))
+            uniform = Place.of(data).uniform(generator(self.random_state))
             hidden = layers.hidden(_frames(data))
             total = sum(layers.chain(sample(hidden, uniform), self.gibbs_steps, uniform) for _ in range(chains))
             return namespace(data).reshape(total / int(chains), data.shape)

@@ -46,7 +46,7 @@ _CELLS = {
 }
 
 
-class _Dense(nn.RNNBase):
+class _DropIn(nn.RNNBase):
     """`method` is what `solve` takes. With "auto", torch's own kernel runs the shapes on which it is faster."""
 
     method: str | Method = "auto"
@@ -111,16 +111,9 @@ class _Dense(nn.RNNBase):
         if self.bias:  # Only a GRU keeps its two biases apart. A plain sum would give them one tensor for a gradient.
             inner, outer = weight("bias_ih"), weight("bias_hh")
             params |= {"b": inner, "c": outer} if self.mode == "GRU" else {"b": inner - outer.neg()}
-        states, final, _ = px.solve(
-            _CELLS["projected" if self.proj_size else self.mode],
-            first if len(first) > 1 else first[0],
-            x,
-            params,
-            method=self.method,
-            backend="torch",
-            reverse=reverse,
-            lengths=lengths,
-        )
+        cell, h0 = _CELLS["projected" if self.proj_size else self.mode], first if len(first) > 1 else first[0]
+        options: Any = {"method": self.method, "backend": "torch", "reverse": reverse, "lengths": lengths}
+        states, final, _ = px.solve(cell, h0, x, params, **options)
         output, last = (states[0], final) if len(first) > 1 else (states, (final,))
         return output, tuple([part.to(output.dtype) for part in last])
 
@@ -136,9 +129,7 @@ class _Dense(nn.RNNBase):
             output, last = super().forward(one, hx)
         if self.mode != "LSTM":
             return results[0].to(output.dtype), results[1].to(last.dtype)
-        return results[0].to(output.dtype), tuple(
-            part.to(like.dtype) for part, like in zip(results[1], last, strict=True)
-        )
+        return results[0].to(output.dtype), (results[1][0].to(last[0].dtype), results[1][1].to(last[1].dtype))
 
     def forward(self, input: Any, hx: Any = None) -> Any:
         if isinstance(input, torch.fx.Proxy):  # `torch.fx` keeps torch's own layers as single nodes.
@@ -155,15 +146,15 @@ class _Dense(nn.RNNBase):
         return twin
 
 
-class GRU(_Dense, nn.GRU):
+class GRU(_DropIn, nn.GRU):
     """`torch.nn.GRU`, in parallel over time. Set the attribute `method` to choose how."""
 
 
-class LSTM(_Dense, nn.LSTM):
+class LSTM(_DropIn, nn.LSTM):
     """`torch.nn.LSTM`, in parallel over time. Set the attribute `method` to choose how."""
 
 
-class RNN(_Dense, nn.RNN):
+class RNN(_DropIn, nn.RNN):
     """`torch.nn.RNN`, in parallel over time. Set the attribute `method` to choose how."""
 
 

@@ -71,9 +71,8 @@ class _DiagonalRNN(nn.Module):
             }
             for suffix in ("", "_reverse")[: 1 + bidirectional]:
                 for name, shape in shapes.items():
-                    setattr(
-                        self, f"{name}_l{layer}{suffix}", nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-                    )
+                    parameter = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+                    setattr(self, f"{name}_l{layer}{suffix}", parameter)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -114,15 +113,8 @@ class _DiagonalRNN(nn.Module):
         self, layer: int, reverse: bool, x: Tensor, first: tuple[Tensor, ...], lengths: Tensor | None
     ) -> Any:
         h0 = first if self._parts > 1 else first[0]
-        states, final, _ = px.solve(
-            self._cell,
-            h0,
-            *self._operands(layer, reverse, x),
-            method=self.method,
-            backend="torch",
-            reverse=reverse,
-            lengths=lengths,
-        )
+        options: Any = {"method": self.method, "backend": "torch", "reverse": reverse, "lengths": lengths}
+        states, final, _ = px.solve(self._cell, h0, *self._operands(layer, reverse, x), **options)
         return (states[0], final) if self._parts > 1 else (states, (final,))
 
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
