@@ -113,7 +113,7 @@ def test_dynamo_shows_what_it_reads():
 
 
 def test_jax_says_whose_a_custom_derivative_is():
-    mine = [jax.custom_jvp(function) for function in (lambda x: x, jax.numpy.round, jax.numpy.round)]
+    mine = [jax.custom_jvp(function) for function in (lambda x: x, jax.numpy.floor, jax.numpy.floor)]
     for function in mine[:2]:
         function.defjvps(lambda tangent, *_: tangent)
     mine[2].defjvp(lambda values, tangents: (values[0], tangents[0]))

@@ -30,7 +30,7 @@ class Signature(NamedTuple):
         """`forms` are those of the operands, any guess and the results, in sequences of `steps` steps."""
         operands = forms[: len(forms) - len(program.results)]
         ports = (*with_guess(program, len(operands)).operands, *program.results)
-        # Narrow cells are bound by latency whatever their addresses cost, and so share kernels between widths.
+        # Constant strides would not speed up a narrow cell, and without them all widths can share one kernel.
         widths = [program.channels, *(port.width for port in ports if port.role == "param")]
         wide = max(widths) >= WARP or stage(program) is not None
         packed = (wide and _is_packed(program, *each, steps) for each in zip(ports, forms, strict=True))

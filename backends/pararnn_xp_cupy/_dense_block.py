@@ -19,7 +19,7 @@ def ceil(size: int, part: int) -> int:
 
 
 def dense_threads(staged: Staged) -> int:
-    """It follows from the matrices alone, so that a cell and its twinned form add up their products alike."""
+    """A block's threads. Only the matrices decide, so a cell adds up its products alike with and without its twin."""
     if not staged.matrices:
         return min(MAX_THREADS, ceil(max(each.size for each in staged.step if isinstance(each, Units)), WARP) * WARP)
     words = sum(matrix.rows * matrix.columns for matrix in staged.matrices) * ITEMSIZE[staged.dtype] // 4

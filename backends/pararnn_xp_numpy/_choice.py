@@ -10,7 +10,7 @@ from ._dense_kernel import tile
 from ._target import LANES
 from ._threads import thread_count
 
-PYTHON_CYCLES = 1e6  # That shooting spends between its sweeps.
+PYTHON_CYCLES = 1e6  # What a shooting solve spends between its sweeps, about 0.3 ms, unless it is replayed.
 MIN_DENSE_CHUNK, MIN_DENSE_CYCLES = 512, 1e7
 
 
@@ -54,7 +54,7 @@ def scalar_method(job: Job) -> Method:
     one_pass = chunk(job) * chunks_time(swept, prod(job.batch) * (job.steps // chunk(job)))
     if job.program.is_affine:  # The second pass is the last, and is short if the cell forgets.
         return Shooting(patience=1, max_iters=4) if loop > 1.5 * (PYTHON_CYCLES + one_pass) else Sequential()
-    if loop > 2.2 * PYTHON_CYCLES + 5 * one_pass:  # A stall would cost little.
+    if loop > 2.2 * PYTHON_CYCLES + 5 * one_pass:  # The loop is so slow that wasted passes would add little.
         return Shooting(patience=1, max_iters=8)
     pays = loop > 2 * PYTHON_CYCLES + 1.3 * one_pass
     return Shooting(patience=1, max_iters=3, trial=True) if pays else Sequential()

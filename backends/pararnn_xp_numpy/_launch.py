@@ -86,7 +86,7 @@ def _columns(program: Program, span: Span, forms: tuple[Form, ...], kernel: Inne
         access, item = arrays[array], ITEMSIZE[forms[array].dtype]
         if edge:
             mover = _mover(access, ports[array], item, lanes[-1], span.steps, array >= operands)
-        else:  # It is an edge itself. Only some lanes read it, so they are moved one by one.
+        else:  # This row is the edge of a lagged input. Only some lanes read it, so they are moved one by one.
             mover, edge = (movers(item, 0).lanes[False], True), (0, 0, -1)
         offset = access.offset + column * access.column
         return [array, forms[array].shape is None, offset, access.time, item, place, *mover, *edge, *access.lanes]
@@ -126,7 +126,7 @@ def make_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Call
     )
     # A light cell waits on memory, and two threads that share short rows would each fetch all of them.
     grain = max(1, min(row_vectors, MIN_SHARED_ROW)) if step.operations < LIGHT_OPERATIONS else 1
-    # And vectors that only wait for their own results overlap on one thread as well as on two.
+    # A second thread does not help while the first spends its time waiting for each step's result.
     threads = threads_for(min(vectors // grain, round(cycles / step.latency)), cycles * (span.steps + 4))
     header = [
         *(kernel.begin, kernel.lone if vectors == threads else kernel.steps, kernel.end),

@@ -65,7 +65,8 @@ class Untraced:
         if not loop.backend.capabilities.gradients or self._reach.gradient_control:
             return self._reach.gradient_control
         control, feeding = loop.arguments.kind.semantics.inspect(loop.probe, loop.copies(loop.first))
-        # The loop skips a part that the loss does not depend on. An iteration would multiply its derivative by zero.
+        # The loop's backward pass skips a part that the loss does not depend on. An iteration would multiply that
+        # part's derivative by zero instead, which gives NaN if the derivative is infinite.
         if not control and not _all_feed_each_other(feeding) and any(map(loop.backend.needs_gradient, loop.probe())):
             return "a part of its state does not depend on all the others"
         return control
@@ -173,7 +174,7 @@ class Capture:
     def untraced(self, obstacle: Exception) -> Untraced:
         """The step as the loop, since this stood in the way of a graph."""
         self.reach.drew()
-        if not self.effect and (name := self.reach.changed(new_keys=False)):  # A cache may have met a stand-in.
+        if not self.effect and (name := self.reach.changed(new_keys=False)):  # A cache may just have grown.
             raise TraceError(
                 f"The step changes `{name}` and means to change it back, but tracing stopped in between "
                 f"({reason_for(obstacle)}). Have the step work on a copy of it."

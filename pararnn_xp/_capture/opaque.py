@@ -1,4 +1,4 @@
-"""For the iterative methods, a step that cannot be traced as a dense cell whose graph is one call of it."""
+"""Lets the iterative methods run a step that cannot be traced: it becomes a dense cell whose graph is one call."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise

@@ -199,7 +199,7 @@ class StepTape(Tape):
         return getattr(self.xp, name) if name in ("matmul", "pow") else partial(self.elementwise, name)
 
     def elementwise(self, op: str, *operands: Any) -> Tracer:
-        """Most operations are on floats of one shape and type, and tracing time is most of a small call's."""
+        """A short cut for floats of one type, which most operands are. Tracing takes most of a small call's time."""
         first, last = operands[0], operands[-1]
         plain = op in _PLAIN and isinstance(first, Tracer) and isinstance(last, Tracer) and not self.weak
         if plain and first.type == last.type and first.type in ROUNDING and first.tape is self and last.tape is self:

@@ -35,7 +35,7 @@ class Run(NamedTuple):
 
 
 class Units(NamedTuple):
-    """A graph of scalars, for each of `size` units. It stores nothing that it loads, but for that unit's own."""
+    """A loop that runs a graph of scalars for each of `size` units. No unit reads what another one stores."""
 
     size: int
     graph: Graph
@@ -244,7 +244,7 @@ class _Stager:
         while waiting:
             level = [index for index in waiting if ancestors(graph.nodes, graph.nodes[index].args).isdisjoint(waiting)]
             vectors, products = self.multiply(level)
-            # Stages share no work, so a result joins the first loop that can compute it.
+            # Two loops cannot share a value, so a result is computed in the first loop that has all it needs.
             ready = [each for each in targets if vectors and ancestors(graph.nodes, each[:1]).isdisjoint(waiting)]
             step += [*self.units(vectors + ready), *products]
             targets = [each for each in targets if each not in ready]

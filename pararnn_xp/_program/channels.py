@@ -12,7 +12,7 @@ from .elements import Element, NotScalar, Scalars, Value, is_bulky
 from .program import MAX_SPARSE_SLOTS, Draft, Layout, Port, Program, Role
 
 MAX_CHANNEL_SLOTS = 16  # The most numbers that the state of one channel may have.
-MAX_FUSED_WEIGHTS = 2**15
+MAX_FUSED_WEIGHTS = 2**15  # In float32, 128 kB, which stays in a core's own cache.
 MAX_WIDTH = 64  # A wider operand is passed by the columns that are used.
 
 

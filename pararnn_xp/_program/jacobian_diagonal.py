@@ -32,9 +32,9 @@ def _gather(value: Tracer, positions: Positions) -> Tracer:
 
 
 def diagonal(program: Program, state: Tracer, others: Sequence[Tracer]) -> Tracer:
-    """Asks the Jacobian's graph for K of its elements, back through all that works element by element.
+    """Computes only K elements of the Jacobian, by following them back through operations that sum nothing.
 
-    That ends at a product or a sum. A product of the state with weights is then the same at every step.
+    A product or a sum is computed whole. For the state times fixed weights, that is the same at every step.
     """
     tape, whole = state.tape, jacobian(program, state, others)
     nodes = [Node(*node) for node in tape.nodes[: whole.index + 1]]

@@ -60,7 +60,7 @@ def _source(leaf: int, node: Node, axes: BatchAxes) -> Source:
 
 
 def _place(shape: Shape, axis: int) -> tuple[int, int]:
-    """What a reshape must keep of an axis for it to be the same axis. An empty batch counts as any other."""
+    """A reshape keeps an axis if it keeps its size and the count before it. Any size but 1 can stand in for zero."""
     return prod(size or 7 for size in shape[:axis]), shape[axis]
 
 

@@ -162,7 +162,7 @@ def slot_programs(program: Program) -> SlotPrograms:
         draft.give("total", by_end)
 
     def changed_start(draft: Draft, end: Tracer, start: Tracer, mismatch: Tracer, change: Tracer) -> None:
-        xp, state = draft.tape.xp, end + (change - mismatch)  # Where all before it is settled, it is the step's own.
+        xp, state = draft.tape.xp, end + (change - mismatch)  # Exactly `end`, if earlier steps are right.
         draft.give("output", xp.where(xp.isfinite(state), state, xp.where(xp.isfinite(end), end, start)))
 
     return SlotPrograms(write(mismatch_of), write(relative_mismatch, "param"), write(changed_start, "input", "input"))

@@ -18,7 +18,8 @@ FIRST_MARK, MARK_GROWTH = 64, 4  # A rerun looks for a merge after 64 steps, 256
 # All of a dense cell's units must pass at one look, which they do about a third of the time at 128 units, and a tenth
 # at 256. So each look is repeated at once, the more often the wider the cell.
 DENSE_LOOKS, SLOTS_PER_LOOK, MAX_LOOKS, LOOK_SPACING = 3, 16, 16, 4
-# A trial's two runs must have come this close, at a pace that would merge them within this share of a chunk.
+# In a trial, the gap between two runs must shrink to TRIAL_GAP, at a pace that reaches MERGED_GAP within TRIAL_SHARE
+# of a chunk.
 TRIAL_GAP, TRIAL_SHARE, MERGED_GAP = 0.3, 1 / 4, 1e-6
 
 
@@ -73,7 +74,7 @@ class ShootingSolver(LinkSolver):
         return True
 
     def slack(self, first: bool) -> float:
-        return 0.0 if first else slack_of(self.program, SHOOTING_SLACK)  # A guess must be exact to stand.
+        return 0.0 if first else slack_of(self.program, SHOOTING_SLACK)  # No error is allowed in a guess.
 
     def links(self, starts: Array, memory: Any) -> tuple[Array, Any]:
         """Remembers the outputs, and for each segment the links up to its end and its totals."""
