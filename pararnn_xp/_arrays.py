@@ -52,7 +52,7 @@ def namespace(*arrays: Array) -> Any:
     for array in arrays:
         if hasattr(array, "tape"):
             return array.__array_namespace__()
-    if arrays and all(isinstance(array, (np.ndarray, np.generic)) for array in arrays):
+    if arrays and all(isinstance(array, (np.ndarray, np.generic, int, float)) for array in arrays):
         return np
     if arrays and all(_is_from(array, "torch", "Tensor") for array in arrays):
         import array_api_compat.torch

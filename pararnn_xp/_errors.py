@@ -24,3 +24,7 @@ class Untraceable(Error, TypeError):
 
 class NeedsLoop(Untraceable):
     """The step means something that only the loop gives it, so no method may iterate on it."""
+
+
+class NoKernelWarning(UserWarning):
+    """A step runs without a generated kernel, which can be a hundred times slower. The message says why."""

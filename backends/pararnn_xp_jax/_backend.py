@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -89,6 +90,10 @@ class JaxBackend(Binding):
         return True  # JAX moves what is not committed to a device, and names the rest.
 
     @classmethod
+    def placement(cls, array: Array) -> Any:
+        return None
+
+    @classmethod
     def needs_gradient(cls, array: Array) -> bool:
         return isinstance(array, jax.core.Tracer)
 
@@ -110,6 +115,9 @@ class JaxBackend(Binding):
 
     def constants(self) -> AbstractContextManager[Any]:
         return jax.ensure_compile_time_eval()
+
+    def recomputed(self, function: Any, keeps_only_arguments: bool) -> Any:
+        return lambda *args, **sizes: jax.checkpoint(partial(function, **sizes), prevent_cse=bool(sizes))(*args)
 
     def vectorized(self, function: Callable[..., Array]) -> Callable[..., Array]:
         return jax.vmap(function)

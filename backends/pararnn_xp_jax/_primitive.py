@@ -40,7 +40,8 @@ class Binding(LaxBackend):
 
     def execute(self, trace: Any, method: Method, batch: Shape, steps: int, leaves: Any, guess: Any) -> list[Array]:
         leaves = list(leaves)
-        for source in trace.sources:  # A hoisted product merges time with the batch, which its sharding must allow.
+        # In `solve`, a hoisted product merges time with the batch, which its sharding must allow.
+        for source in getattr(trace, "sources", ()):
             if source.timed and is_explicit(leaves[source.leaf]):
                 leaves[source.leaf] = whole_sequences(leaves[source.leaf])
         return super().execute(trace, method, batch, steps, leaves, guess)

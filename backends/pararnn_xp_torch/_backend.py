@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from pararnn_xp import Sequential
 from pararnn_xp.plugin import (
@@ -21,7 +22,7 @@ from pararnn_xp.plugin import (
 )
 
 from ._autograd import BoundJob, Project, Solve, solve_implicitly
-from ._dynamo import at_present_sizes, pin_sizes
+from ._dynamo import at_present_sizes
 from ._operator import TensorBackend, call, direct_call, kernels_on, xp
 from ._private import assert_when_run, is_recording, is_transforming
 from ._semantics import TorchSemantics
@@ -134,6 +135,11 @@ class TorchBackend(TensorBackend):
         guarded = inputs.ndim == weights.ndim == 2 and (weights.requires_grad or is_transforming())
         return Project.apply(inputs, weights) if guarded else inputs @ weights
 
+    def recomputed(self, function: Any, keeps_only_arguments: bool) -> Any:
+        if keeps_only_arguments or is_recording():  # torch's transforms refuse a checkpoint.
+            return function
+        return partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
+
     def vectorized(self, function: Callable[..., Array]) -> Callable[..., Array]:
         return torch.vmap(function)
 
@@ -142,7 +148,8 @@ class TorchBackend(TensorBackend):
 
     def plan(self, trace: Any, leaves: Sequence[Any]) -> Any:
         plan = super().plan(at_present_sizes(trace), leaves)
-        pin_sizes(plan, leaves)
+        for size in plan.fixed_sizes(leaves):
+            int(size)  # This adds a guard.
         return plan
 
     def execute(self, trace: Any, method: Method, batch: Shape, steps: int, leaves: Any, guess: Any) -> list[Array]:

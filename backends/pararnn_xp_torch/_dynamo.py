@@ -47,11 +47,3 @@ def at_present_sizes(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(at_present_sizes, value))
     return _private.present_size(value) if isinstance(value, torch.SymInt) else value
-
-
-def pin_sizes(plan: Any, leaves: Sequence[Any]) -> None:
-    """Pins only the sizes that the plan depends on: not the batch, nor the length."""
-    for source in plan.sources:
-        shape = getattr(leaves[source.leaf], "shape", ())
-        for size in shape if source.order is not None else shape[len(shape) - len(source.features) :]:
-            int(size)  # This is what adds a guard.

@@ -142,11 +142,16 @@ class Subject:
     ) -> Any:
         return self.numpy(list(self.library.vjp(function, self.arrays(list(args)), self.arrays(list(cotangents)))))
 
-    def differentiates(self, function: Callable[..., Any], oracle: Callable[..., Any], **args: np.ndarray) -> None:
-        """The gradients of `function`, in float64, match differences of `oracle` along random directions."""
+    def differentiates(
+        self, function: Any, oracle: Callable[..., Any], pull: Any = None, /, **args: np.ndarray
+    ) -> None:
+        """The gradients of `function`, in float64, match differences of `oracle` along random directions.
+
+        `pull` may stand in for `gradients`.
+        """
         values = list(args.values())
         weights = [self.normal(*result.shape, dtype="float64") for result in leaves(oracle(*values))]
-        found = self.gradients(lambda *args: leaves(function(*args)), values, weights)
+        found = (pull or self.gradients)(lambda *args: leaves(function(*args)), values, weights)
         for at, (name, gradient) in enumerate(zip(args, found, strict=True)):
             direction = self.normal(*gradient.shape, dtype="float64")
 

@@ -1,6 +1,8 @@
 """A step that keeps its traces."""
 
+from contextlib import suppress
 from operator import itemgetter
+from pkgutil import resolve_name
 from typing import Any
 
 from .._arrays import is_array, is_number
@@ -32,16 +34,33 @@ class Cell:
         return self.step(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """As a decorator it has taken its step's name, by which the step would be pickled."""
+        name = f"{getattr(self.step, '__module__', '')}:{getattr(self.step, '__qualname__', '')}"
+        with suppress(AttributeError, ImportError, ValueError):
+            if resolve_name(name) is self:
+                return resolve_name, (name,)
         return Cell, (self.step,)
+
+    def keep(self, key: Any, executable: Any) -> None:
+        if len(self.executables) >= MAX_TRACES:
+            self.executables.clear()
+        self.executables[key] = executable
 
     def captured(self, call: Call) -> Traced | Untraced:
         arguments = call.arguments
         others = tuple([type(leaf) if is_number(leaf) else leaf for leaf in arguments.params if not is_array(leaf)])
-        if not all(leaf is None or isinstance(leaf, (type, str)) for leaf in others):
+        if not all(isinstance(leaf, (type, str)) for leaf in others):
             raise InputError(
                 "A Cell's params may hold arrays, numbers, strings and None: any other object could change unseen."
             )
-        key = (arguments.signature(), others, call.batch, call.reverse, arguments.home.semantics.mode())
+        key = (
+            arguments.signature(),
+            others,
+            call.batch,
+            call.reverse,
+            call.convention,
+            arguments.home.semantics.mode(),
+        )
         traced = self._traces.get(key)
         if traced is None or traced.reach.changed(waits=False):
             capture, params = Capture(call), arguments.params

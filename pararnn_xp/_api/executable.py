@@ -11,39 +11,47 @@ from .._capture.arguments import STATE
 from .._capture.number import values_of
 from .._capture.trace import Traced
 from .._runtime.backend import Backend
-from .._runtime.registry import backend_of
+from .._runtime.registry import asked_for, backend_of
 from .._runtime.semantics import Semantics
 from .._solvers.job import Job
 from .._solvers.options import Method
-from .problem import Problem
+from .cell import Cell
+from .explain import is_explaining
+from .problem import CapturedCall, Problem
 
 
-def signature_of(leaves: Sequence[Any]) -> tuple[Any, ...] | None:
-    """All that is decided by the leaves of h0, xs and params. None if they must be looked at afresh in each call."""
-    home = backend_of(leaves[0].__class__) if leaves else None
-    if home is None:
-        return None
-    found: list[Any] = [home.semantics.mode()]
+def look_up(cell: Cell, nested: Any, backend: str | None, steps: Any, *options: Any) -> tuple[Any, list[Any], Any]:
+    """The cell's executable for these trees and options if it has one; their leaves; and the key to keep one by.
+
+    The key is None where the arguments must be looked at afresh in each call.
+    """
+    leaves, structure = trees.flatten(nested)
+    home = next((backend_of(leaf.__class__) for leaf in leaves if hasattr(leaf, "__dlpack__")), None)
+    if home is None or is_explaining() or not (steps is None or type(steps) is int):
+        return None, leaves, None
+    found: list[Any] = [structure, backend or asked_for(), steps, options, home.semantics.mode()]
     array_types, describe = home.array_types, home.signature
     for leaf in leaves:
         if type(leaf) in array_types:
             found.append(describe(leaf))
-        elif leaf is None or type(leaf) is str or is_number(leaf):
-            found.append(type(leaf) if is_number(leaf) else leaf)
+        elif type(leaf) is str or is_number(leaf):
+            found.append(leaf if type(leaf) is str else type(leaf))
         else:
-            return None
-    return tuple(found)
+            return None, leaves, None
+    executable = cell.executables.get(key := tuple(found))
+    return None if executable is None or executable.reach.changed(waits=False) else executable, leaves, key
+
+
+def is_repeatable(problem: CapturedCall, leaves: Sequence[Any]) -> bool:
+    """Whether the trace was kept, and the arguments needed no conversion."""
+    traced, arguments = problem.captured, problem.arguments
+    kept = isinstance(traced, Traced) and traced.reach is not None and not traced.gradient_control
+    given = arguments.state + arguments.inputs + arguments.params
+    return kept and arguments.kind is arguments.home and all(map(is_, leaves, given))
 
 
 class Executable:
     """Takes the leaves of h0, xs and params, and gives what `Problem.execute` does. It keeps none of the arrays."""
-
-    @staticmethod
-    def suits(problem: Problem, leaves: Sequence[Any]) -> bool:
-        """Whether the trace was kept, and the arrays went to it just as they were given."""
-        traced, arrays = problem.captured, filter(is_array, leaves)
-        kept = isinstance(traced, Traced) and traced.reach is not None and not traced.gradient_control
-        return kept and problem.arguments.kind is problem.arguments.home and all(map(is_, arrays, problem.leaves))
 
     def __init__(self, problem: Problem, method: Method, leaves: Sequence[Any]) -> None:
         traced, backend, plan = problem.captured, problem.backend, problem.plan(method.name)

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._arrays import Array, device_of, namespace
 from .._capture import trees
-from .._capture.arguments import STATE, Arguments
+from .._capture.arguments import LABELS, STATE, Arguments
 from .._errors import InputError, LimitError
 from .._program.jacobian_assembly import jacobian_and_residual
 from .._program.layout import pack, unpack
@@ -75,12 +75,12 @@ def linearize(
     """Linearises the recurrence around `states` (..., T, D), which need not solve it."""
     if states is None:
         raise InputError("states must be the trajectory to linearise around, not None.")
-    home = Arguments((h0, *[None] * 5), backend, "states").backend
+    home = Arguments((h0, xs, *[None] * 4), backend, LABELS).backend
     if home.compiling():  # The result's structure comes from a plan, and nothing is planned under a compiler.
         return home.uncompiled(linearize)(step, h0, xs, params, states, backend=backend)
     counts = [leaf.shape[-2] for leaf in trees.flatten(states)[0] if getattr(leaf, "ndim", 0) > 1]
     steps = None if xs is not None else next(iter(counts), 0)
-    problem = Problem(step, (h0, xs, params, None, None, states), backend, False, steps, last_group="states")
+    problem = Problem(step, (h0, xs, params, None, None, states), backend, False, steps, (*LABELS[:-1], "states"))
     plan = problem.plan("linearize")
     solver, program, batch, steps = problem.backend, plan.program, problem.batch, problem.steps
     job = Job(program, Newton(), batch, steps)

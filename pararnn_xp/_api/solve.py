@@ -1,15 +1,16 @@
 """`solve`, and what it returns."""
 
 from collections.abc import Callable
+from operator import is_
 from typing import Any, NamedTuple
 
 from .._arrays import Array, is_compiling, namespace
-from .._capture import trees
 from .._capture.compiled import uncut
-from .._runtime.registry import asked_for, working_with
+from .._runtime.registry import working_with
 from .._solvers.options import Method, as_method
-from .cell import MAX_TRACES, Cell
-from .executable import Executable, signature_of
+from .cell import Cell
+from .executable import Executable, is_repeatable, look_up
+from .explain import report
 from .problem import Problem
 
 
@@ -84,15 +85,12 @@ def solve(
 def _solve(step: Any, nested: Any, method: Method, backend: str | None, reverse: bool, steps: int | None) -> Solution:
     key = None
     if isinstance(step, Cell) and nested[3] is nested[4] is nested[5] is None and not is_compiling():
-        leaves, structure = trees.flatten(nested[:3])
-        if (signature := signature_of(leaves)) and (steps is None or type(steps) is int):
-            key = (structure, signature, method, backend or asked_for(), bool(reverse), steps)
-            if (executable := step.executables.get(key)) and not executable.reach.changed(waits=False):
-                return Solution(*executable(leaves))
+        executable, leaves, key = look_up(step, nested[:3], backend, steps, method, bool(reverse))
+        if executable:
+            return Solution(*executable(leaves))
     problem = Problem(step, nested, backend, reverse, steps)
+    report(problem, method)
     solution = Solution(*problem.execute(method))
-    if key is not None and Executable.suits(problem, leaves):
-        if len(step.executables) >= MAX_TRACES:
-            step.executables.clear()
-        step.executables[key] = Executable(problem, method, leaves)
+    if key and is_repeatable(problem, leaves) and all(map(is_, problem.arguments.state, problem.leaves)):
+        step.keep(key, Executable(problem, method, leaves))
     return solution

@@ -1,6 +1,5 @@
 """What the trace and the loop share: how the step is called, and what it may return."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,13 @@ from .arguments import STATE, Arguments
 Step = Callable[..., Any]
 
 
+class Convention(NamedTuple):
+    """What differs between `solve` and `scan`, for capture."""
+
+    trace: Callable[..., Any]  # From a call and the leaves of its params to a `Traced`.
+    loop: Callable[..., Any]  # From a call to its `PlainLoop`.
+
+
 class Call(NamedTuple):
     """A step with its checked arguments."""
 
@@ -23,10 +29,11 @@ class Call(NamedTuple):
     steps: int
     masks: Sequence[Array | None]  # Which steps count, and which start from h0.
     reverse: bool
+    convention: Convention
 
     def unconverted(self) -> "Call":
         """The same call on the caller's own arrays, where a backend for another library was chosen."""
-        arguments = Arguments(self.arguments.trees, self.arguments.home_name, self.arguments.labels[-1])
+        arguments = self.arguments.again(self.arguments.home_name)
         return self._replace(arguments=arguments, masks=arguments.masks(self.steps, self.reverse))
 
 
@@ -55,19 +62,6 @@ class StateForm(NamedTuple):
         return StateForm(call.batch, tuple([part.shape[-1] for part in state]), types)
 
 
-def takes_params(step: Step) -> bool:
-    """False if the step has just two positional parameters. A decorator's `*args` stand for those of what it wraps."""
-    code = getattr(step, "__code__", None)
-    if code is not None and not code.co_flags & inspect.CO_VARARGS:
-        return code.co_argcount - hasattr(step, "__self__") != 2
-    try:
-        signature = inspect.signature(getattr(step, "forward", step))
-    except ValueError:  # A function in C may have none.
-        return getattr(step, "nin", 3) != 2
-    kinds = [parameter.kind.name for parameter in signature.parameters.values()]
-    return "VAR_POSITIONAL" in kinds or sum(kind.startswith("POSITIONAL") for kind in kinds) != 2
-
-
 def nested(arguments: Arguments, group: int, leaves: Sequence[Any]) -> Any:
     structure = arguments.structures[group]
     return trees.unflatten(structure, leaves) if leaves or structure else None
@@ -81,7 +75,11 @@ def state_leaves(arguments: Arguments, result: Any) -> list[Any]:
         paths = trees.paths(structure, "result")
         parts = [f"{path} ({type(leaf).__name__})" for path, leaf in zip(paths, found, strict=True)]
         wanted = ", ".join(trees.paths(arguments.structures[STATE], "h0"))
-        raise InputError(f"The step must return arrays nested as in {wanted}, but it returned {', '.join(parts)}.")
+        is_pair = isinstance(result, tuple) and len(result) == 2 and trees.match(arguments.structures[STATE], result[0])
+        advice = " For a step that returns `(carry, y)`, use `px.scan`." if is_pair else ""
+        raise InputError(
+            f"The step must return arrays nested as in {wanted}, but it returned {', '.join(parts)}.{advice}"
+        )
     return leaves
 
 

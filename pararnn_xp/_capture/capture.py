@@ -11,16 +11,18 @@ from math import prod
 from typing import Any
 
 from .._arrays import is_array, is_number
-from .._errors import BackendError, InputError, LimitError, NeedsLoop, TraceError, Untraceable
-from .._program.plan import Plan, plan_trace
+from .._errors import BackendError, InputError, LimitError, NeedsLoop, TraceError
+from .._program.plan import Plan
+from .._program.scan_plan import plan_trace
 from .._program.sequences import MIXED
 from . import trees
-from .arguments import PARAMS, STATE
+from .arguments import PARAMS
+from .blame import CodePlace, place_of, reason_for
 from .calling import Call
-from .loop import Loop
+from .loop import PlainLoop
 from .opaque import opaque_plan
 from .reach import Reach
-from .trace import Traced, trace_step
+from .trace import Traced
 
 _traced_twice: set[Any] = set()
 
@@ -28,10 +30,6 @@ _traced_twice: set[Any] = set()
 def _random(source: str | None) -> TraceError:
     how = f"draws random numbers from `{source}`" if source else "gave different values in two runs, so it is random"
     return TraceError(f"The step {how}. One draw would be repeated at every time step: pass the draws in through xs.")
-
-
-def reason_for(error: Exception) -> str:
-    return str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def _alike(call: Call, first: Traced, second: Traced) -> bool:
@@ -54,7 +52,8 @@ def _all_feed_each_other(feeding: list[set[int]]) -> bool:
 class Untraced:
     """A step that has no graph, and is called on real arrays. Its loop has taken the first step."""
 
-    def __init__(self, loop: Loop, reason: str, only_loop: bool, reach: Reach) -> None:
+    def __init__(self, loop: Any, reason: str, only_loop: bool, reach: Reach, place: CodePlace) -> None:
+        self.place = place  # Of the code that stood in the way.
         self.loop, self.form, self.reason, self._only_loop, self._reach = loop, loop.form, reason, only_loop, reach
 
     def needs_loop(self) -> str | None:
@@ -111,7 +110,7 @@ class Capture:
         objects = [leaf for leaf in arguments.params if not is_array(leaf)]
         objects += [kind for structure in arguments.structures if structure for kind in trees.classes(structure)]
         self.reach = Reach(call.step, objects, arguments.library)
-        self.loop: Loop | None = None  # Once it has taken the first step.
+        self.loop: PlainLoop | None = None  # Once it has taken the first step.
         self.failure: Exception | None = None  # Of the first step, on real arrays.
         self.effect: str | None = None  # What that step changed.
         self.drew: str | None = None  # The generator that the step draws from.
@@ -143,7 +142,7 @@ class Capture:
         params = Reach(None, [call.arguments.trees[PARAMS]], call.arguments.library, reads_arrays=iterable)
         for each in [call.unconverted(), call] if call.arguments.converts else [call]:
             try:
-                (loop := Loop(each)).take_step()
+                (loop := call.convention.loop(each)).take_step()
             except Exception as error:
                 self.failure = error
                 if self.reach.changed() or params.changed():
@@ -155,7 +154,7 @@ class Capture:
 
     def _traced(self, params: Sequence[Any]) -> Traced:
         call, reach = self.call, self.reach
-        traced = trace_step(call, params)
+        traced = call.convention.trace(call, params)
         if self.loop is None and (name := reach.changed()):
             raise TraceError(f"The step changes `{name}`, so it must run as the loop, but it fails on real arrays.")
         self.drew = reach.drew()
@@ -163,7 +162,7 @@ class Capture:
         # A step that draws is traced for each time step, as the loop would call it, so that no draw can pass by luck.
         key = (getattr(call.step, "__code__", type(call.step)), hash(traced.trace))
         for _ in range(max(1, call.steps - 1) if self.drew else key not in _traced_twice):
-            if not _alike(call, traced, trace_step(call, params)):
+            if not _alike(call, traced, call.convention.trace(call, params)):
                 raise _random(self.drew)
             if not reach.drew():  # Then it was another thread that drew.
                 self.drew = None
@@ -184,7 +183,7 @@ class Capture:
         if self.loop is None:  # The step is simply wrong. The tracer's own messages name the arguments.
             assert self.failure is not None
             raise obstacle if isinstance(obstacle, InputError) else self.failure
-        self._check_ranks()
+        self.loop.check_untraced()
         loop, reason, only_loop = self.loop, reason_for(obstacle), isinstance(obstacle, NeedsLoop)
         if self.effect:
             reason, only_loop = f"it changes `{self.effect}`, or gets a new value from it at each call", True
@@ -193,7 +192,7 @@ class Capture:
             self._check_not_random()
             if not loop.backend.eager:
                 loop.restart()  # So that its own loop runs all the steps.
-        return Untraced(loop, reason, only_loop or bool(self.drew), self.reach)
+        return Untraced(loop, reason, only_loop or bool(self.drew), self.reach, place_of(obstacle, self.call.step))
 
     def _check_not_random(self) -> None:
         assert self.loop is not None
@@ -219,18 +218,3 @@ class Capture:
                     f"The step changes `{name}`, or gets a new value from it at each call. {arguments.library}'s loop "
                     "would do that once for all the steps: carry it in the state, or pass it in through xs."
                 )
-
-    def _check_ranks(self) -> None:
-        """Only a graph can show that a part's leading axes are a batch, and not the rows of a matrix."""
-        arguments = self.call.arguments
-        timed = [array.shape[:-2] for array in (*arguments.inputs, *self.call.masks) if array is not None]
-        ranks = [max([part.ndim - 1, *map(len, timed)]) for part in arguments.state]
-        if len(set(ranks)) > 1:
-            low, high = (
-                f"{arguments.name(STATE, at)} has the shape {tuple(arguments.state[at].shape)}"
-                for at in (ranks.index(min(ranks)), ranks.index(max(ranks)))
-            )
-            raise InputError(
-                f"{low}, but {high}. All axes but the last are the batch: flatten a matrix into its last axis, and "
-                "reshape it in the step; or give both parts the batch's axes."
-            )

@@ -5,11 +5,11 @@ from typing import Any
 
 from .._arrays import Function, compile_time_constant
 from .._runtime.registry import semantics_of
+from .blame import reason_for
 from .bytecode import usage
 from .calling import Call
-from .capture import reason_for
 from .reach import is_library
-from .trace import Traced, trace_step
+from .trace import Traced
 
 _UNCUT: list[Any] = []
 
@@ -39,7 +39,7 @@ def capture_compiled(call: Call) -> Traced:
     """Only a pure step stays in the compiler."""
     _begin_step(call.arguments.library)
     try:
-        traced, reason = trace_step(call, call.arguments.params), None
+        traced, reason = call.convention.trace(call, call.arguments.params), None
     except Exception as error:
         reason = reason_for(error)
     obstacle, control = _end_step(call.arguments.library)

@@ -1,6 +1,8 @@
 """The plain loop: the step is called on real arrays, once for each time step."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -8,18 +10,62 @@ from .._arrays import Array, cast, dtype_name, library_name, moveaxis, namespace
 from .._errors import InputError
 from .._program.program import Results
 from .arguments import INPUTS, PARAMS, STATE
-from .calling import Call, StateForm, grown, masked, nested, state_leaves, storage_types, stored, takes_params
+from .calling import Call, StateForm, grown, masked, nested, state_leaves, storage_types, stored
 
 
-class Loop:
+class PlainLoop(ABC):
     """Its first steps can be taken one by one, to watch what they do. `finish` goes on from there."""
+
+    form: Any
+    first: list[Array]
 
     def __init__(self, call: Call) -> None:
         arguments = call.arguments
         self.call, self.arguments, self.backend, self.xp = call, arguments, arguments.backend, arguments.backend.xp
         # The step gets the caller's own params, so that a change to them lands where it would in the caller's loop.
-        self.params = nested(arguments, PARAMS, arguments.params) if arguments.converts else arguments.trees[PARAMS]
-        self.rest = (self.params,) if arguments.params or takes_params(call.step) else ()
+        self.params = (
+            nested(arguments, PARAMS, arguments.params) if arguments.params_changed else arguments.trees[PARAMS]
+        )
+        self.rest = (self.params,) if arguments.params or arguments.passes_params(call.step) else ()
+
+    @abstractmethod
+    def copies(self, arrays: Sequence[Array]) -> list[Array]:
+        """The step may write to its arguments, and to its results later."""
+
+    @abstractmethod
+    def row(self, taken: int) -> list[Array]:
+        """The inputs for the step after this many. A sequence of no steps has zeros."""
+
+    @abstractmethod
+    def advance(self, state: list[Array], row: Sequence[Array], settled: bool = True) -> tuple[Any, Any]:
+        """The next state, and what to store. Only the first step, before it has `settled`, may change their form."""
+
+    @abstractmethod
+    def probe(self) -> list[Array]:
+        """The first step once more. Only a step without effects may be probed."""
+
+    @abstractmethod
+    def finish(self) -> Results:
+        """The last state, and what was stored."""
+
+    def check_untraced(self) -> None:  # noqa: B027
+        """Raises if only a graph could have shown that the arguments mean what they seem to."""
+
+    def restart(self) -> None:
+        self.state, self.rows = self.copies(self.first), list[list[Array]]()
+
+    def take_step(self) -> None:
+        with np.errstate(all="ignore"):  # The step also runs on padding.
+            self.state, shown = self.advance(self.state, self.row(len(self.rows)), settled=bool(self.rows))
+        self.rows.append(shown)
+
+
+class Loop(PlainLoop):
+    """That of `solve`."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        arguments = call.arguments
         self.timed = [array for array in (*arguments.inputs, *call.masks) if array is not None]
         self.set_form(StateForm.of(call))
         self.restart()
@@ -35,11 +81,8 @@ class Loop:
         pairs = zip(parts, [(*batch, width) for width in widths], strict=True)
         return [part if part.shape == shape else xp.broadcast_to(part, shape) for part, shape in pairs]
 
-    def restart(self) -> None:
-        self.state, self.rows = self.copies(self.first), list[list[Array]]()
-
     def copies(self, arrays: Sequence[Array]) -> list[Array]:
-        """The step may write to its arguments, and to its results later. An array that stands twice is copied once."""
+        """An array that stands twice is copied once."""
         made: dict[int, Array] = {}
         for array in arrays:
             if id(array) not in made:
@@ -47,7 +90,6 @@ class Loop:
         return [made[id(array)] for array in arrays]
 
     def row(self, taken: int) -> list[Array]:
-        """The inputs and the masks for the step after this many. A sequence of no steps has zeros."""
         if self.call.steps:
             return [array[..., self.call.steps - 1 - taken if self.call.reverse else taken, :] for array in self.timed]
         return [self.backend.zeros((*x.shape[:-2], x.shape[-1]), dtype_name(x.dtype)) for x in self.timed]
@@ -61,7 +103,6 @@ class Loop:
     def advance(
         self, state: list[Array], row: Sequence[Array], settled: bool = True
     ) -> tuple[list[Array], list[Array]]:
-        """The next state, and what to store."""
         count = len(self.arguments.inputs)
         given = iter(row[count:])
         flags = [None if mask is None else next(given) for mask in self.call.masks]
@@ -82,18 +123,11 @@ class Loop:
         narrowed = cast(self.xp, array, dtype)
         return self.xp.concat([array], axis=-1) if narrowed is array else narrowed
 
-    def take_step(self) -> None:
-        with np.errstate(all="ignore"):  # The step also runs on padding.
-            self.state, shown = self.advance(self.state, self.row(len(self.rows)), settled=bool(self.rows))
-        self.rows.append(shown)
-
     def probe(self, state: Sequence[Array] | None = None) -> list[Array]:
-        """The first step once more, perhaps from another state. Only a step without effects may be probed."""
         with np.errstate(all="ignore"):
             return self.step(self.copies(state or self.first), self.row(0)[: len(self.arguments.inputs)])
 
     def finish(self) -> Results:
-        """The final state's parts, and the states."""
         xp, steps, reverse, taken = self.xp, self.call.steps, self.call.reverse, len(self.rows)
         if not steps:
             shapes = [(*self.form.batch, 0, width) for width in self.form.widths]
@@ -108,3 +142,18 @@ class Loop:
             pieces.append([moveaxis(xp, row, 0, -2) for row in rows])
         states = [xp.concat(column[::-1] if reverse else column, axis=-2) for column in zip(*pieces, strict=True)]
         return Results([xp.concat([part], axis=-1) for part in final], states, [])
+
+    def check_untraced(self) -> None:
+        """Only a graph can show that a part's leading axes are a batch, and not the rows of a matrix."""
+        arguments = self.call.arguments
+        timed = [array.shape[:-2] for array in (*arguments.inputs, *self.call.masks) if array is not None]
+        ranks = [max([part.ndim - 1, *map(len, timed)]) for part in arguments.state]
+        if len(set(ranks)) > 1:
+            low, high = (
+                f"{arguments.name(STATE, at)} has the shape {tuple(arguments.state[at].shape)}"
+                for at in (ranks.index(min(ranks)), ranks.index(max(ranks)))
+            )
+            raise InputError(
+                f"{low}, but {high}. All axes but the last are the batch: flatten a matrix into its last axis, and "
+                "reshape it in the step; or give both parts the batch's axes."
+            )

@@ -119,6 +119,8 @@ class StandIn:
 
     @property
     def size(self) -> int:
+        if self.tape.library_name == "torch":  # There it is a method.
+            raise self.tape.fail(Untraceable("it uses `.size()`"))
         return self.tracer.size
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arrays import Array, Shape, dtype_name, is_array, library_name, namespace
+from .._arrays import Array, Shape, dtype_name, is_array, is_compiling, library_name, namespace
 from .._errors import NeedsLoop, Untraceable
 from .._graph.dtypes import FLOATS, HALVES, ITEMSIZE, ROUNDING, widened
 from .._graph.operations import ARITHMETIC, FLOATING, PREDICATES, VIEWS
@@ -14,6 +14,7 @@ from .._graph.tape import MAX_NODES, Tape
 from .._graph.tracer import Tracer
 from .._runtime.registry import semantics_of
 from .arguments import Arguments
+from .blame import caller
 from .number import Number
 from .promotion import Operand, Promotion, result_type
 from .stand_in import StandInNamespace
@@ -38,8 +39,7 @@ class StepTape(Tape):
     limit = MAX_NODES
     interns = False  # Planning merges equal nodes. Hashing a shape here would pin it under `torch.compile`.
 
-    def __init__(self, arguments: Arguments) -> None:
-        real = widened(dtype_name(arguments.state[0].dtype))
+    def __init__(self, arguments: Arguments, real: str) -> None:
         super().__init__(arguments.backend.xp, real if real in FLOATS else "float32", arguments.backend.device)
         self.xp, self.namespace = StepNamespace(self), StandInNamespace(self)
         self.arguments, self.semantics, self.library_name = arguments, arguments.home.semantics, arguments.library
@@ -59,6 +59,8 @@ class StepTape(Tape):
         """Notes an error for `check_finished`. Where it can, the step runs on, so that it leaves nothing half done."""
         if self.failure is None:
             self.failure = error
+            if not is_compiling() and error.__traceback__ is None:
+                error.place = caller()  # type: ignore[attr-defined]
         return error
 
     def check_mode(self) -> None:
@@ -143,7 +145,7 @@ class StepTape(Tape):
 
     # ---- Types
 
-    def _is_weak(self, value: Tracer) -> bool:
+    def is_weak(self, value: Tracer) -> bool:
         root = self.memory(value)[0]
         op, args = self.nodes[root][:2]
         computed = op != "cast" and value.type != "bool" and len(args) > 0
@@ -154,7 +156,7 @@ class StepTape(Tape):
             example = operand.example if isinstance(operand, Number) else operand
             kind = example.dtype.name if isinstance(example, np.generic) else self.number_kind(example).__name__  # type: ignore[union-attr]
             return kind, "number"
-        if self.weak and self._is_weak(operand):
+        if self.weak and self.is_weak(operand):
             return operand.type, "weak"
         return widened(operand.type), "array" if operand.shape else "no axes"
 
@@ -179,7 +181,11 @@ class StepTape(Tape):
         if op in PREDICATES and "uint64" in types and any(name.startswith("int") for name in types):
             raise Untraceable("it compares uint64 values with signed ones")  # NumPy does that in no common type.
         rule: Promotion = "divide" if op == "divide" else "exp" if op in FLOATING or op == "signbit" else "add"
-        return self.library_type(rule, described)
+        found = self.library_type(rule, described)
+        kinds = {"weak" if name in ("bool", "int", "float") else kind for name, kind in described}
+        if found and kinds == {"weak"} and self.weak and self.library_name != "jax":
+            return self.real if found[0] in FLOATS else found[0], True  # As arithmetic among Python's numbers.
+        return found
 
     def _plain_type(self, operands: Sequence[Any]) -> str | None:
         """The usual case, on which all libraries agree: one floating type, and perhaps Python numbers."""
@@ -187,7 +193,7 @@ class StepTape(Tape):
         for operand in operands:
             if type(operand) is Tracer and operand.tape is self:
                 own = "float32" if operand.type in HALVES else operand.type
-                if own not in FLOATS or dtype not in (None, own) or (self.weak and self._is_weak(operand)):
+                if own not in FLOATS or dtype not in (None, own) or (self.weak and self.is_weak(operand)):
                     return None
                 dtype = own
             elif type(operand) is not float and type(operand) is not int:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from .._arrays import dtype_name, is_array
 from .._errors import NeedsLoop
+from .._graph.dtypes import widened
 from .._graph.tracer import Tracer
 from . import trees
 from .arguments import INPUTS, PARAMS, STATE
-from .calling import Call, StateForm, grown, masked, nested, state_leaves, storage_types, stored, takes_params
+from .calling import Call, StateForm, grown, masked, nested, state_leaves, storage_types, stored
 from .stand_in import StandIn
 from .step_tape import StepTape
 
@@ -16,16 +17,16 @@ from .step_tape import StepTape
 class Traced(NamedTuple):
     """A step, ready for a backend."""
 
-    trace: Any  # What `Backend.execute` takes: the nodes, the outputs and the direction; or their plan.
+    trace: Any  # What `Backend.execute` takes: the arguments of `plan_trace`, or the plan.
     captured: list[Any]  # The numbers and closed-over arrays that became parameters.
-    form: StateForm
+    form: Any  # A `StateForm`, or a `ScanForm`.
     gradient_control: str | None = None  # Why the graph's gradient would not be the loop's.
     reach: Any = None  # If a `Cell` keeps the trace: what must not change for it to hold.
 
 
 def _run(call: Call, form: StateForm, params: Sequence[Any]) -> tuple[StepTape, list[Tracer], list[Tracer], Any]:
     """The tape, and on it the state, the next state and the mask of valid steps."""
-    arguments, tape = call.arguments, StepTape(call.arguments)
+    arguments, tape = call.arguments, StepTape(call.arguments, widened(dtype_name(call.arguments.state[0].dtype)))
 
     def parts(role: str) -> list[Tracer]:
         forms = enumerate(zip(form.widths, form.types, strict=True))
@@ -39,30 +40,43 @@ def _run(call: Call, form: StateForm, params: Sequence[Any]) -> tuple[StepTape, 
     flags = [None if mask is None else tape.input("input", (*mask.shape[:-2], 1), "bool") for mask in call.masks]
     first = [] if call.masks[1] is None else parts("param")
 
-    def param(at: int, leaf: Any) -> StandIn:
-        return StandIn(tape, tape.argument("param", leaf, tuple(leaf.shape), dtype_name(leaf.dtype), (PARAMS, at)))
-
-    fixed = [param(at, leaf) if is_array(leaf) else leaf for at, leaf in enumerate(params)]
+    fixed = param_stand_ins(tape, params)
 
     def step(state: list[Tracer], inputs: list[Tracer]) -> list[Tracer]:
-        h, x = ([StandIn(tape, tracer) for tracer in group] for group in (state, inputs))
-        given = [nested(arguments, STATE, h), nested(arguments, INPUTS, x), nested(arguments, PARAMS, fixed)]
-        try:
-            result = call.step(*given) if params or takes_params(call.step) else call.step(*given[:2])
-        except Exception as error:
-            # The tape's first failure names the cause best. Dynamo 2.11 cannot read `raise ... from`.
-            raise tape.failure or error  # noqa: B904
-        if tape.unused_methods > 0:
-            raise NeedsLoop("it tests which methods an array has")
-        if not _is_unchanged(given[2], fixed, arguments.structures[PARAMS]):
-            raise NeedsLoop("it changes params")
-        leaves = state_leaves(arguments, result)
-        following = [tape.read(new.tracer) if isinstance(new, StandIn) else tape.lift(new) for new in leaves]
+        following = tracers_of(tape, state_leaves(arguments, called_on_stand_ins(call, tape, state, inputs, fixed)))
         tape.check_results(state, following)
         tape.check_finished()
         return following
 
     return tape, state, masked(step, state, inputs, flags, first), flags[0]
+
+
+def param_stand_ins(tape: StepTape, params: Sequence[Any]) -> list[Any]:
+    def param(at: int, leaf: Any) -> StandIn:
+        return StandIn(tape, tape.argument("param", leaf, tuple(leaf.shape), dtype_name(leaf.dtype), (PARAMS, at)))
+
+    return [param(at, leaf) if is_array(leaf) else leaf for at, leaf in enumerate(params)]
+
+
+def called_on_stand_ins(call: Call, tape: StepTape, state: list[Tracer], inputs: list[Tracer], fixed: list[Any]) -> Any:
+    """What the step returns. A value with no axes stands for one of NumPy's scalars, as it mostly is in the loop."""
+    arguments = call.arguments
+    h, x = ([StandIn(tape, tracer, False) for tracer in group] for group in (state, inputs))
+    given = [nested(arguments, STATE, h), nested(arguments, INPUTS, x), nested(arguments, PARAMS, fixed)]
+    try:
+        result = call.step(*given) if fixed or arguments.passes_params(call.step) else call.step(*given[:2])
+    except Exception as error:
+        # The tape's first failure names the cause best. Dynamo 2.11 cannot read `raise ... from`.
+        raise tape.failure or error  # noqa: B904
+    if tape.unused_methods > 0:
+        raise NeedsLoop("it tests which methods an array has")
+    if not _is_unchanged(given[2], fixed, arguments.structures[PARAMS]):
+        raise NeedsLoop("it changes params")
+    return result
+
+
+def tracers_of(tape: StepTape, leaves: Sequence[Any]) -> list[Tracer]:
+    return [tape.read(leaf.tracer) if isinstance(leaf, StandIn) else tape.lift(leaf) for leaf in leaves]
 
 
 def _is_unchanged(tree: Any, leaves: Sequence[Any], structure: trees.Structure) -> bool:
@@ -85,4 +99,4 @@ def trace_step(call: Call, params: Sequence[Any]) -> Traced:
         settled = True
     results = stored(storage_types(call.arguments, form), state, following, valid)
     outputs = tuple([value.index for value in results.flat()])
-    return Traced((tuple(tape.nodes), outputs, call.reverse), tape.captured, form, tape.gradient_control)
+    return Traced((tuple(tape.nodes), outputs, call.reverse, False), tape.captured, form, tape.gradient_control)

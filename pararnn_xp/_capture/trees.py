@@ -11,7 +11,8 @@ from typing import Any
 
 from .._arrays import is_array, is_compiling, is_number
 
-# None for a leaf. Otherwise: the node's class, its keys or what else its children leave out, and their structures.
+# As in JAX, a None in a tree is a node with no children.
+# A structure is None for a leaf. Otherwise it is the node's class, its keys or definition, and its children's.
 Structure = Any
 _BUILT_IN = (dict, tuple, list)
 # One that is not imported has no types to open. Dynamo can read only the first.
@@ -22,9 +23,9 @@ def _opened(node: Any, objects: bool) -> tuple[Any, Any] | None:
     """A node's keys or definition, and its children. None for a leaf."""
     if isinstance(node, dict):
         return tuple(node), node.values()
-    if isinstance(node, (tuple, list)):
-        return None, node
-    if not objects or is_array(node) or is_number(node) or node is None or isinstance(node, (str, type)):
+    if isinstance(node, (tuple, list)) or node is None:
+        return None, node or ()
+    if not objects or is_array(node) or is_number(node) or isinstance(node, (str, type)):
         return None
     for pytrees in [sys.modules[name] for name in _PYTREE_MODULES[: 1 if is_compiling() else 3] if name in sys.modules]:
         children, definition = pytrees.tree_flatten(node, lambda value: value is not node)
@@ -68,6 +69,8 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys, children = structure
     built = [_build(child, leaves) for child in children]
+    if kind is type(None):
+        return None
     if keys is None:
         return kind(*built) if hasattr(kind, "_fields") else kind(built)
     if issubclass(kind, dict):
@@ -80,10 +83,15 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     return instance
 
 
-def match(structure: Structure, tree: Any) -> list[Any] | None:
-    """The leaves of `tree` in the order of `structure`, or None if it is nested differently."""
+def match(structure: Structure, tree: Any, lenient: bool = False) -> list[Any] | None:
+    """The leaves of `tree` in the order of `structure`, or None if it is nested differently.
+
+    If this is `lenient`, a None stands for a whole subtree of them.
+    """
+    if lenient and tree is None:
+        return [None] * len(paths(structure, ""))
     if structure is None:
-        return None if isinstance(tree, _BUILT_IN) else [tree]
+        return None if isinstance(tree, _BUILT_IN) or tree is None else [tree]
     (kind, keys, children), opened = structure, _opened(tree, True)
     if opened is None or (type(tree) is not kind and not (issubclass(kind, _BUILT_IN) and isinstance(tree, _BUILT_IN))):
         return None
@@ -94,7 +102,7 @@ def match(structure: Structure, tree: Any) -> list[Any] | None:
         return None
     leaves = []
     for child, subtree in zip(children, subtrees, strict=True):
-        if (matched := match(child, subtree)) is None:
+        if (matched := match(child, subtree, lenient)) is None:
             return None
         leaves += matched
     return leaves
@@ -114,4 +122,4 @@ def paths(structure: Structure, root: str) -> list[str]:
 def classes(structure: Structure) -> list[type]:
     """Those of a tree's nodes that may have methods, which a step could call."""
     inner = [kind for child in structure[2] if child for kind in classes(child)]
-    return inner if structure[0] in _BUILT_IN else [structure[0], *inner]
+    return inner if structure[0] in (*_BUILT_IN, type(None)) else [structure[0], *inner]

@@ -17,7 +17,7 @@ from .._graph.tape import Tape
 from .._graph.tracer import Tracer
 from .._program.elements import NotScalar, Scalars, is_bulky
 from .._program.program import MAX_SPARSE_SLOTS, Program, derived
-from .scalar import MAX_SCALAR_OPERATIONS, can_unroll
+from .scalar import MAX_SCALAR_OPERATIONS, MAX_STORES, can_unroll
 
 ALIGNMENT = 16  # Of the parts of the scratch vector. Each has as much room again after it, for a vector's overhang.
 MAX_STAGES = 96
@@ -254,27 +254,45 @@ class _Stager:
 
 
 @derived
-def stage(program: Program, storage: tuple[str, ...] | None = None) -> Staged | None:
-    """None unless the program is a dense cell whose only large products are with matrices of moderate size."""
+def _staged(program: Program, storage: tuple[str, ...] | None) -> Staged | str:
+    """Or a clause that says why not."""
     carried = {port.dtype for port in program.results if port.role != "output"}
-    if program.channels > 1 or not program.state or carried not in ({"float32"}, {"float64"}) or program.graph.opaque:
-        return None
-    if sum(port.width for port in program.operands if port.role == "param") > MAX_WEIGHTS:
-        return None
+    if program.channels > 1 or not program.state or program.graph.opaque:
+        return "it is not one dense recurrence"
+    if carried not in ({"float32"}, {"float64"}):
+        return "its state is not of one floating type"
+    if (weights := sum(port.width for port in program.operands if port.role == "param")) > MAX_WEIGHTS:
+        return f"its {weights:,} weights are over the limit of {MAX_WEIGHTS:,}"
     if max(port.width for port in program.state) <= MAX_SPARSE_SLOTS and can_unroll(program):
-        return None
+        return "it is small"
     try:
         staged = _Stager(program, storage or tuple(port.dtype for port in program.operands)).staged()
     except NotScalar:
-        return None
+        return "it is more than loops over units and products by fixed matrices"
     inputs = sum(port.width * max(4, ITEMSIZE[port.dtype]) for port in program.operands if port.role == "input")
-    small = staged.scratch * ITEMSIZE[staged.dtype] + inputs <= MAX_SCRATCH_BYTES
-    small &= sum(matrix.rows * matrix.columns for matrix in staged.matrices) <= MAX_WEIGHTS
+    if (size := staged.scratch * ITEMSIZE[staged.dtype] + inputs) > MAX_SCRATCH_BYTES:
+        return f"its vectors take {size:,} bytes, over the limit of {MAX_SCRATCH_BYTES:,}"
+    if sum(matrix.rows * matrix.columns for matrix in staged.matrices) > MAX_WEIGHTS or len(staged.step) > MAX_STAGES:
+        return f"it has over {MAX_WEIGHTS:,} weights or {MAX_STAGES} loops and products, the limits"
     # With no product of any size, unrolled code does as well, and fills a vector with lanes however narrow the cell is.
     large = [each for each in staged.matrices if each.operand is None or each.rows * each.columns > MAX_SPARSE_SLOTS**2]
     worthwhile = large or (program.slots > ALIGNMENT and _streamed(program.graph)) or not can_unroll(program)
-    return staged if small and worthwhile and len(staged.step) <= MAX_STAGES else None
+    return staged if worthwhile else "it is small"
 
 
+def stage(program: Program, storage: tuple[str, ...] | None = None) -> Staged | None:
+    """None unless the program is a dense cell whose only large products are with matrices of moderate size."""
+    staged = _staged(program, storage)
+    return staged if isinstance(staged, Staged) else None
+
+
+@derived
 def has_kernel(program: Program) -> bool:
     return stage(program) is not None or can_unroll(program)
+
+
+def why_no_kernel(program: Program) -> str:
+    stores = sum(port.width for port in program.results)
+    size = f"gives {stores:,} numbers, over the limit of {MAX_STORES}" if stores > MAX_STORES else ""
+    size = size or f"has more than {MAX_SCALAR_OPERATIONS:,} operations on single numbers, the limit"
+    return f"a step of one lane {size} for scalar code; and as for a dense kernel, {_staged(program, None)}"

@@ -1,6 +1,5 @@
 """Reads the Jacobian's structure off one sequence's step, and hoists what need not be in the loop."""
 
-from dataclasses import replace
 from math import gcd
 from typing import Any
 
@@ -39,7 +38,7 @@ class _Split:
     def finish(self, results: list[Tracer], layout: Layout) -> tuple[Graph, Program]:
         for position, value in enumerate(results):
             self.draft.give("state" if position < len(self.state) else "output", value, layout)
-        return self.before.finish(self.operands), replace(self.draft.finish(), keeps_states=True)
+        return self.before.finish(self.operands), self.draft.finish()
 
 
 def _columns(size: int, channels: int, layout: Layout) -> list[Element]:
@@ -132,7 +131,7 @@ def split_channels(graph: Graph, reverse: bool) -> tuple[Graph, Program]:
     The graph's first inputs are the state, and its outputs the next state and then what to store.
     """
     widths = [graph.nodes[index].size for index in graph.with_role("state")]
-    common = gcd(*widths)
+    common = gcd(*(node.size for node in graph.results))
     for parts in range(1, MAX_CHANNEL_SLOTS + 1):
         channels = common // parts
         if common % parts or channels == 1 or sum(widths) > MAX_CHANNEL_SLOTS * channels:

@@ -1,6 +1,7 @@
 """A traced step as a program, and the way from the step's arguments to the program's operands."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -8,20 +9,39 @@ from .._arrays import Array, is_number
 from .._graph.evaluate import Matmul, evaluate
 from .._graph.graph import Graph
 from .channels import split_channels
-from .sequences import Source, per_sequence
+from .program import Program
+from .sequences import Source
 
-_cached_split = lru_cache(maxsize=256)(split_channels)
+
+def _split(graph: Graph, reverse: bool, keeps_states: bool) -> tuple[Graph, Program]:
+    prologue, program = split_channels(graph, reverse)
+    return prologue, replace(program, keeps_states=keeps_states)
+
+
+_cached_split = lru_cache(maxsize=256)(_split)
 
 
 class Plan:
-    def __init__(self, graph: Graph, sources: Sequence[Source], reverse: bool) -> None:
+    def __init__(self, graph: Graph, sources: Sequence[Source], reverse: bool, keeps_states: bool = True) -> None:
         """`graph` is the step of one sequence, with an input for each of `sources`."""
         self.sources = sources
-        prologue, self.program = (split_channels if graph.opaque else _cached_split)(graph, reverse)
+        prologue, self.program = (_split if graph.opaque else _cached_split)(graph, reverse, keeps_states)
         # Most operands are arguments as they stand, and never meet the evaluator.
         self.direct = [_argument(prologue, index) for index in prologue.outputs]
         computed = [index for index, at in zip(prologue.outputs, self.direct, strict=True) if at is None]
         self.hoisted = Graph(prologue.nodes, computed)
+
+    def fixed_sizes(self, leaves: Sequence[Any]) -> Iterator[int]:
+        """The sizes of the arguments that the plan depends on: not the batch, nor the length."""
+        for source in self.sources:
+            shape = getattr(leaves[source.leaf], "shape", ())
+            yield from shape if source.order is not None else shape[len(shape) - len(source.features) :]
+
+    def operands_from(self, leaves: Collection[int]) -> list[int]:
+        """The operands that are computed from any of these arguments."""
+        moved = [at for at, source in enumerate(self.sources) if source.leaf in leaves]
+        reached, hoisted = self.hoisted.dependents(self.hoisted.inputs[at] for at in moved), iter(self.hoisted.outputs)
+        return [at for at, own in enumerate(self.direct) if (next(hoisted) in reached if own is None else own in moved)]
 
     def direct_leaves(self) -> list[int] | None:
         """Which of the step's arguments each operand is, if all are arguments as they stand."""
@@ -56,8 +76,3 @@ def _with_time(xp: Any, array: Array, source: Source) -> Array:
     if source.timed or is_number(array) or array.ndim == len(source.features):
         return array
     return xp.expand_dims(array, axis=-1 - len(source.features))
-
-
-@lru_cache(maxsize=1024)
-def plan_trace(nodes: tuple[Any, ...], outputs: tuple[int, ...], reverse: bool) -> Plan:
-    return Plan(*per_sequence(Graph(nodes, outputs)), reverse)

@@ -6,8 +6,9 @@ from math import isqrt
 from typing import Any
 
 from .._arrays import Array, Shape
-from .._program.plan import Plan, plan_trace
+from .._program.plan import Plan
 from .._program.program import Program
+from .._program.scan_plan import ScanPlan, plan_trace
 from .._program.spans import Chunks, Span
 from .._solvers.dispatch import solve_task
 from .._solvers.driver import Task
@@ -18,6 +19,7 @@ from .._solvers.options import Method
 from .._solvers.parallel_scan import chunked_scan, tree_scan
 from .library import ArrayLibrary
 from .policy import Policy
+from .scanning import Scanning
 
 
 class Backend(ArrayLibrary, Policy, Executor):
@@ -26,16 +28,20 @@ class Backend(ArrayLibrary, Policy, Executor):
     It is an array library, a policy that chooses methods, and an executor that the solvers run on.
     """
 
-    def plan(self, trace: Any, leaves: Sequence[Any]) -> Plan:
-        """For a step that was traced under a compiler, which left its nodes, its outputs and its direction."""
+    def plan(self, trace: Any, leaves: Sequence[Any]) -> Any:
+        """For a step that was traced under a compiler, which left only plain values."""
         return plan_trace(*trace)
 
     def operands(self, plan: Plan, leaves: Sequence[Any]) -> list[Array]:
         return plan.operands(self.xp, self.device, self.project, leaves)
 
     def execute(self, trace: Any, method: Method, batch: Shape, steps: int, leaves: Any, guess: Any) -> list[Array]:
-        """Solves a traced step, given the values of its graph's inputs. Returns what `run` does."""
-        plan = trace if isinstance(trace, Plan) else self.plan(trace, leaves)
+        """Solves a traced step, given the values of its graph's inputs. Gives the carry, outputs and any status."""
+        plan = self.plan(trace, leaves) if isinstance(trace, tuple) else trace
+        if isinstance(plan, ScanPlan):
+            values = dict(zip(plan.graph.inputs, leaves, strict=True))
+            carry, ys = Scanning.of(self, plan, method, steps).run(values, steps)
+            return [*carry, *ys]
         return self.run(Job(plan.program, method, batch, steps), self.operands(plan, leaves), guess)
 
     def run(self, job: Job, operands: Sequence[Array], guess: Sequence[Array] = (), outputs: Any = None) -> list[Array]:

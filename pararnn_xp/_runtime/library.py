@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .._arrays import Array, Function, Shape
+from .._arrays import Array, Function, Shape, device_of
 from .._errors import BackendError
 from .semantics import Semantics
 
@@ -38,6 +38,11 @@ class ArrayLibrary:
     @classmethod
     def same_device(cls, first: Array, second: Array) -> bool:
         return first.device == second.device
+
+    @classmethod
+    def placement(cls, array: Array) -> Any:
+        """The `device` to give a new array that will meet this one."""
+        return device_of(array)
 
     @classmethod
     def needs_gradient(cls, array: Array) -> bool:
@@ -92,6 +97,10 @@ class ArrayLibrary:
     def on_host(self, array: Array) -> bool:
         """Whether reading the array's values costs no wait for a device."""
         return True
+
+    def recomputed(self, function: Function, keeps_only_arguments: bool) -> Function:
+        """A block of a scan, for which a backward pass should keep the arguments alone. One call of `run` may do so."""
+        return function
 
     def vectorized(self, function: Callable[..., Array]) -> Callable[..., Array]:
         """A step that could not be traced, over a new first axis of all its arguments."""

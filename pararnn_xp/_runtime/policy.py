@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from math import isqrt, prod
 from typing import ClassVar
 
+from .._codegen.dense import has_kernel, why_no_kernel
 from .._errors import BackendError, InputError
 from .._graph.dtypes import ROUNDING
 from .._solvers.job import Job
@@ -83,4 +84,7 @@ class Policy:
 
     def describe(self, job: Job) -> tuple[str | None, str]:
         """For `explain`: the kernel that runs a resolved job, if any, and why."""
-        return None, "there is no kernel for this cell on this device, so the core's Array API solvers run it"
+        why = "this backend has no kernels for this method on this device"
+        if self.capabilities.kernels and not (job.program.graph.opaque or has_kernel(job.program)):
+            why = why_no_kernel(job.program)
+        return None, f"the core's Array API solvers run it: {why}"

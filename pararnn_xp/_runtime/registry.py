@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from .._arrays import compile_time_constant, device_of, is_array, library_name, namespace
-from .._errors import BackendError
+from .._errors import BackendError, NoKernelWarning
 from .backend import Backend
 from .policy import Capabilities
 from .semantics import Semantics
@@ -83,6 +83,7 @@ def kernels_for(platform: str) -> Any:
         warnings.warn(
             f"pararnn-xp is running without kernels on {platform}, which is much slower. The extra `{extra}` "
             f"supplies them. The backend {name!r} is not available: {backend}",
+            NoKernelWarning,
             stacklevel=2,
         )
         return None

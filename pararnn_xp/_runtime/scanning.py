@@ -1,0 +1,123 @@
+"""Runs a scan's plan on a backend: its parts in turn, and time in blocks wherever that saves memory."""
+
+from collections.abc import Sequence
+from math import isqrt
+from typing import Any, NamedTuple
+
+from .._arrays import Array, is_array
+from .._codegen.dense import has_kernel
+from .._graph.evaluate import Matmul, evaluate
+from .._program.scan_plan import Part, ScanPlan
+from .._solvers.job import Job
+from .._solvers.options import Auto, Method, Sequential
+
+BLOCK_BYTES = 2**21  # Of the streams that parts hand to each other in one block.
+CHECKPOINT_BYTES = 2**23  # A gradient keeps every step's carry as long as they fit in this.
+MIN_SPLIT_LANES = 16  # A kernel does fewer lanes in one piece as fast as it would side by side.
+
+Named = dict[int, Any]  # Arrays and numbers, by their places in the step's graph.
+
+
+class Scanning(NamedTuple):
+    """A plan on a backend, with the parts that suit its method and length."""
+
+    backend: Any
+    plan: ScanPlan
+    method: Method
+    parts: list[Part]
+
+    @staticmethod
+    def of(backend: Any, plan: ScanPlan, method: Method, steps: int) -> "Scanning":
+        whole, split = (Scanning(backend, plan, method, parts) for parts in ([plan.whole], plan.parts))
+        if plan.main is plan.whole or plan.whole.plan is None:
+            return whole
+        gains_lanes = plan.main.lanes > plan.whole.lanes and plan.main.lanes >= MIN_SPLIT_LANES
+        if gains_lanes or not has_kernel(plan.whole.plan.program) or not isinstance(method, (Auto, Sequential)):
+            return split
+        if isinstance(method, Sequential) or not backend.capabilities.kernels:
+            return whole
+
+        def iterates(job: Job) -> bool:
+            return not isinstance(backend.runner(job).resolve(job).method, Sequential)
+
+        size = split.block(int(steps), needs_gradient=False)
+        return (
+            split if iterates(split.job(plan.main, size)) and not iterates(whole.job(plan.whole, int(steps))) else whole
+        )
+
+    @property
+    def main(self) -> Part:
+        return self.plan.main if len(self.parts) > 1 else self.parts[0]
+
+    def job(self, part: Part, steps: int) -> Job:
+        assert part.plan
+        is_main = part is self.main or isinstance(self.method, Sequential)
+        return Job(part.plan.program, self.method if is_main else Sequential(), part.batch, steps)
+
+    def block(self, steps: int, needs_gradient: bool) -> int:
+        """How many steps run at once. What is held for them should not outweigh what the caller asked for."""
+        plan, size = self.plan, steps
+        given, stored, carried = plan.given_bytes, plan.stored_bytes, plan.carried_bytes
+        handed = plan.handed_bytes if len(self.parts) > 1 else 0
+        if handed > stored and handed * steps > BLOCK_BYTES:
+            size = max(1, BLOCK_BYTES // handed)
+        if needs_gradient and carried > given + stored and carried * steps > CHECKPOINT_BYTES:
+            # The checkpoints and one block's carries take least room together when they are equally many.
+            size = max(min(size, CHECKPOINT_BYTES // carried), isqrt(steps))
+        return size
+
+    def run(self, values: Named, steps: int) -> tuple[list[Array], list[Array]]:
+        """The last carry, and `ys`."""
+        backend, plan, xp = self.backend, self.plan, self.backend.xp
+        needs_gradient = backend.capabilities.gradients and any(
+            map(backend.needs_gradient, filter(is_array, values.values()))
+        )
+        if (size := self.block(steps, needs_gradient)) >= steps:
+            return self.run_block(values, steps)
+
+        def advance(carry: list[Array], inputs: Sequence[Array], steps: int = size) -> tuple[list[Array], list[Array]]:
+            return self.run_block(
+                values | dict(zip([*plan.carry, *plan.inputs], [*carry, *inputs], strict=True)), steps
+            )
+
+        steps, inputs = int(steps), [values[at] for at in plan.inputs]
+        if needs_gradient:
+            advance = backend.recomputed(advance, keeps_only_arguments=len(self.parts) == 1)
+        count = (steps - 1) // size  # The whole blocks after the first, which takes the steps left over.
+        cut = count * size if plan.reverse else steps - count * size
+        first, rest = (slice(cut, steps), slice(0, cut))[:: 1 if plan.reverse else -1]
+        carry, heads = advance(
+            [values[at] for at in plan.carry], [x[first, ...] for x in inputs], steps=steps - count * size
+        )
+        blocks = [xp.reshape(x[rest, ...], (count, size, *x.shape[1:])) for x in inputs]
+        carry, rows = backend.loop(advance, carry, blocks, count, plan.reverse)
+        rows = [xp.reshape(each, (count * size, *each.shape[2:])) for each in rows]
+        return carry, [xp.concat(pair[:: -1 if plan.reverse else 1], axis=0) for pair in zip(heads, rows, strict=True)]
+
+    def run_block(self, values: Named, steps: int) -> tuple[list[Array], list[Array]]:
+        final: Named = {}
+        streams: Named = {}
+        for part in self.parts:
+            results = self.run_part(part, self.taken(part, values, streams), steps)
+            final.update(zip(part.carry, results, strict=False))
+            streams.update(zip(part.outputs, results[len(part.carry) :], strict=True))
+        ys = [streams[at] for at in self.plan.ys] if len(self.parts) > 1 else results[len(part.carry) :]
+        return [final[at] for at in self.plan.carry], ys
+
+    @staticmethod
+    def taken(part: Part, values: Named, streams: Named) -> list[Any]:
+        """A carried value has a name in both: in `values` for the first step, and in `streams` for every step."""
+        return [streams[at] if at in streams and at not in part.carry else values[at] for at in part.takes]
+
+    def run_part(self, part: Part, leaves: Sequence[Any], steps: int) -> list[Array]:
+        backend, xp = self.backend, self.backend.xp
+        if part.plan is None:
+            return mapped(xp, backend.device, backend.project, part, leaves, steps)
+        results = backend.run(self.job(part, steps), backend.operands(part.plan, leaves))
+        return [placement.apply(xp, result) for placement, result in zip(part.placements, results, strict=False)]
+
+
+def mapped(xp: Any, device: Any, project: Matmul, part: Part, leaves: Sequence[Any], steps: int) -> list[Array]:
+    """The outputs of a part that has no carry, as new arrays."""
+    found = zip(evaluate(part.graph, xp, device, leaves, project), part.graph.results, strict=True)
+    return [xp.concat([xp.broadcast_to(value, (steps, *node.shape))], axis=0) for value, node in found]
