@@ -79,8 +79,8 @@ def check(case: Case) -> None:
     for calls, tolerance in ((case.ours, case.tolerance), (case.peers, max(case.tolerance, 0.05))):
         for name, call in calls.items():
             found = jax.tree.leaves(_as_peer(call).comparable(call()))
-            for got, want in zip(found, wanted, strict=True) if found else ():
-                error = abs(_on_host(got) - want).max(initial=0)
+            for got, want in zip(map(_on_host, found), wanted, strict=True) if found else ():
+                error = abs(got - want).max(initial=0)
                 assert got.shape == want.shape, f"{case.name}: {name} has the shape {got.shape}, not {want.shape}."
                 assert error <= tolerance * abs(want).max(initial=0), f"{case.name}: {name} is off by {error:.2g}."
 

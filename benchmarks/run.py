@@ -10,13 +10,14 @@ import drawn
 import gpu_targets
 import interfaces
 import numpy as np
+import series
 import surface
 import targets
 from harness import Case, measure
 from table import line, table
 
 DOCS = Path(__file__).parent.parent / "docs"
-ON_A_CPU = [targets.cpu_channelwise, targets.cpu_linear, targets.cpu_dense]
+ON_A_CPU = [targets.cpu_channelwise, targets.cpu_linear, targets.cpu_dense, series.cpu_series]
 ON_A_GPU = [gpu_targets.gpu_channelwise, gpu_targets.gpu_layers, gpu_targets.gpu_linear, gpu_targets.gpu_dense]
 ANYWHERE = [
     *(targets.never_converging, targets.growth, targets.overheads),

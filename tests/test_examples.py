@@ -171,3 +171,16 @@ def test_a_parallelized_lstm_matches_torch_whole_and_streamed(load, tmp_path, on
     assert type(found["model"].lstm).__module__.startswith("pararnn_xp_torch")
     assert len(found["errors"]) == 4 and all(error < 1e-6 for error in found["errors"].values())
     assert_drew(tmp_path, "lstm.png")
+
+
+def test_the_kalman_filter_has_statsmodels_likelihood_and_optimum(load, capsys):
+    kalman = load("kalman", "statsmodels")
+    fit, theirs = kalman.main()
+    assert_ran_on_kernels(capsys.readouterr().out, 1)
+    assert -fit.fun == pytest.approx(theirs.llf, abs=1e-2)
+    np.testing.assert_allclose(np.exp(fit.x), theirs.params, rtol=0.03)
+    co2, variances = kalman.sm.datasets.co2.load_pandas().data["co2"], np.exp(kalman.GUESS)
+    likelihoods = px.scan(kalman.kalman, kalman.START, co2, params=kalman.GUESS)[1]
+    np.testing.assert_allclose(likelihoods, theirs.model.loglikeobs(variances), atol=1e-8)
+    gradient = kalman.loss_and_gradient(kalman.GUESS, co2)[1]
+    np.testing.assert_allclose(-gradient, theirs.model.score(variances) * variances, rtol=1e-5)

@@ -58,7 +58,7 @@ def test_the_structure_is_found_whatever_the_batchs_size(name):
 
 def test_a_product_of_the_inputs_is_hoisted_and_the_rest_is_not():
     assert [node.op for node in planned(STEPS["projected"][0])[0].hoisted.nodes].count("matmul") == 1
-    assert planned(STEPS["linear"][0])[0].direct_leaves() is not None
+    assert planned(STEPS["linear"][0])[0].direct_sources() is not None
 
 
 @pytest.mark.parametrize(

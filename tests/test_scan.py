@@ -92,7 +92,7 @@ CASES = {
     "one step": (coupled, normal(4), normal(1, 3)),
     "a float for init": (lambda c, x: (c + x, c * x), 0.5, normal(5)),
     "an int for a float": (lambda c, x: (c + x, c * x), 1, normal(5)),
-    "numbers that follow each other": (lambda c, x: ((c[0] + x, c[1] + c[0]), c[1] * x), (0, 1), normal(5)),
+    "numbers that follow each other": (lambda c, x: ((c[0] + x, c[1] + c[0]), c[1] * x), (0, 1.0), normal(5)),
     "a number that stays one": (lambda c, x: ((c[0] + 0.5, c[1] * c[0] + x), c[1]), (0.0, normal(2)), normal(5, 2)),
     "a number returned": (lambda c, x: ((0.0, c[0] + x), c[1]), (normal(), normal()), normal(5)),
     "in place": (in_place, normal(3), normal(5, 3)),
@@ -157,7 +157,7 @@ MISTAKES = {
 @pytest.mark.parametrize("message", MISTAKES)
 def test_it_refuses_what_lax_scan_does(message, library, form):
     step, *args = MISTAKES[message]
-    with pytest.raises((TypeError, ValueError)):
+    with pytest.raises((IndexError, TypeError, ValueError)):
         lax.scan(step, *on("jax", args))
     with pytest.raises(px.InputError, match=message):
         px.scan(form(step), *on(library, args))

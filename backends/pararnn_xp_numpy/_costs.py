@@ -9,7 +9,7 @@ from ._jit import host
 from ._target import LANES, TARGET
 from ._threads import thread_count
 
-MAX_NARROW_OPERATIONS = 1000  # Beyond a few for each column. A heavier program gains little from a second kernel.
+MAX_NARROW_OPERATIONS = 3000  # Beyond a few for each column. A heavier program gains little from a second kernel.
 FRAME_LATENCY = 8  # Of the state's trip through memory.
 RUN, ITEMS = 4, 18  # To stage a step of one column: for each run of lanes, or for a whole vector lane by lane.
 SCATTERED = 1.8  # How much longer chunks take than the sum of their parts, since they run in many short launches.

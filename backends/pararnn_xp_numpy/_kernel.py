@@ -14,6 +14,7 @@ from ._target import LANES, TARGET, module, vector
 
 AHEAD = 8  # Steps to prefetch. The processor foresees neither reversed time nor a part of each row.
 LIGHT_OPERATIONS = 48  # Below this many operations, a lone vector's trip through its frame is most of a step's time.
+MAX_LONE_OPERATIONS = 3000  # A single lane gains at any size, but a second loop of more would be slow to compile.
 
 
 class InnerLoops(NamedTuple):
@@ -151,7 +152,7 @@ def compile_kernel(graph: Graph, stored: tuple[str, ...], lanes: int) -> InnerLo
     writer = _LoopWriter(expand(graph, TARGET), stored, prefetches=lanes == LANES)
     functions = {"begin": writer.begin(), "steps": writer.step(), "end": writer.end()}
     text = "".join(writer.function(name, lines) for name, lines in functions.items())
-    lone = "lone" if writer.phases.operations < LIGHT_OPERATIONS else "steps"
+    lone = "lone" if writer.phases.operations < (MAX_LONE_OPERATIONS if lanes == 1 else LIGHT_OPERATIONS) else "steps"
     if lone not in functions:  # With one vector, the state stays in registers.
         text += writer.function(lone, writer.step(), "1")
     text = module(text, lanes)

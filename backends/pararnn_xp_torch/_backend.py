@@ -116,6 +116,8 @@ class TorchBackend(TensorBackend):
     def compiling(self) -> bool:
         return torch.compiler.is_dynamo_compiling()
 
+    present = staticmethod(at_present_sizes)
+
     def uncompiled(self, function: Any) -> Any:
         return torch.compiler.disable(function)
 

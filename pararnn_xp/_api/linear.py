@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._arrays import Array, broadcast_shapes, cast, device_of, dtype_name, is_array, is_number, library_name, namespace
 from .._errors import InputError
 from .._graph.dtypes import widened
@@ -107,7 +109,13 @@ def _flattened(xp: Any, a: Any, b: Array) -> tuple[Any, int]:
     return xp.reshape(a.a, (*shape[:-own], blocks * shape[-1] ** 2)), shape[-1]
 
 
+def _as_array(value: Any) -> Any:
+    """Objects of pandas and xarray convert as they do in `solve`."""
+    return np.asarray(value) if not (is_array(value) or is_number(value)) and hasattr(value, "__array__") else value
+
+
 def _recur(a: Any, b: Array, h0: Array | None, reverse: bool, backend: str | None, parallel: bool) -> Array:
+    a, b, h0 = _as_array(a), _as_array(b), _as_array(h0)
     if not is_array(b) or b.ndim < 2:
         raise InputError(
             f"b must be an array with the axes (..., time, features), not {getattr(b, 'shape', type(b).__name__)}."

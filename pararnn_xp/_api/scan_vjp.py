@@ -19,7 +19,7 @@ from .._runtime.scan_gradient import ScanGradient
 from .._runtime.scanning import Scanning
 from .._solvers.options import Method, as_method
 from .explain import report
-from .scan import ScanProblem, as_carried
+from .scan_problem import ScanProblem, as_carried
 
 
 class _GradientProblem(ScanProblem):

@@ -73,6 +73,28 @@ def _split(xp: Any, x: Any, sections: Any, axis: int = 0) -> list[Any]:
     return xp.pieces(x, [i * x.shape[axis] // sections for i in range(1, sections)], axis)
 
 
+def _dot(xp: Any, a: Any, b: Any) -> Any:
+    if not {getattr(a, "ndim", 0), getattr(b, "ndim", 0)} <= {1, 2}:
+        _refuse("dot on more than vectors and matrices")
+    return xp.matmul(a, b)
+
+
+def _outer(xp: Any, a: Any, b: Any) -> Any:
+    return xp.reshape(a, (-1, 1)) * xp.reshape(b, (-1,))
+
+
+def _diag(xp: Any, x: Any) -> Any:
+    if x.ndim != 1:
+        _refuse("diag on a matrix")
+    return xp.where(xp.tape.add("eye", (), None, x.shape * 2, "bool"), x, xp.zeros_like(x))
+
+
+def _roll(xp: Any, x: Any, shift: int, axis: int | None = None) -> Any:
+    if axis is None:
+        return xp.reshape(xp.roll(xp.reshape(x, (-1,)), shift, axis=0), x.shape)
+    return xp.roll(x, shift, axis=axis)
+
+
 def _linear(xp: Any, x: Any, weight: Any, bias: Any = None) -> Any:
     product = xp.matmul(x, xp.matrix_transpose(weight) if weight.ndim > 1 else weight)
     return product if bias is None else product + bias
@@ -104,6 +126,10 @@ _NUMPY: Spellings = {
     **_COMMON,
     **{name: _reduction(name) for name in ("all", "any", "max", "mean", "min", "prod", "std", "sum", "var")},
     "expand_dims": _with_axis("expand_dims"),
+    "diag": _diag,
+    "dot": _dot,
+    "outer": _outer,
+    "roll": _roll,
     "split": _split,
     "squeeze": lambda xp, x, axis: xp.squeeze(x, axis),
 }
@@ -112,6 +138,7 @@ _TORCH: Spellings = {
     **{name: _torch_reduction(name) for name in ("mean", "prod", "sum")},
     "amax": _torch_reduction("max"),
     "amin": _torch_reduction("min"),
+    "outer": _outer,
     "cat": _with_axis("concat"),
     "chunk": _split,
     "unbind": _with_axis("unstack"),

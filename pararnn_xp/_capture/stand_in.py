@@ -185,7 +185,7 @@ class StandIn:
         raise self.tape.fail(Untraceable("it uses item assignment"))
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise self.tape.fail(Untraceable("it converts a traced value to an array"))
+        raise self.tape.fail(Untraceable("it makes a real array of traced values, where `stack` would do"))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"

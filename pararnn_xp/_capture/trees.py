@@ -51,7 +51,7 @@ def _collect(tree: Any, leaves: list[Any], objects: bool) -> Structure:
         return None
     children: list[Structure] = []
     for child in opened[1]:  # Most are arrays, and a call for each would be a fifth of a small solve's time.
-        if hasattr(child, "__dlpack__"):
+        if type(child) is float or hasattr(child, "__dlpack__"):
             leaves.append(child)
             children.append(None)
         else:

@@ -28,7 +28,9 @@ def push_forward(
     return [pairs[i][0] for i in graph.outputs], [pairs[i][1] for i in graph.outputs]
 
 
-def pull_back(graph: Graph, inputs: Sequence[Tracer], seeds: Sequence[Derivative]) -> list[Derivative]:
+def pull_back(
+    graph: Graph, inputs: Sequence[Tracer], seeds: Sequence[Derivative], guarded: bool = True
+) -> list[Derivative]:
     """The cotangents of the graph's inputs, given those of its outputs."""
     tape, xp = inputs[0].tape, inputs[0].tape.xp
     values = graph.fold(inputs, tape.copy)
@@ -41,7 +43,9 @@ def pull_back(graph: Graph, inputs: Sequence[Tracer], seeds: Sequence[Derivative
         for which, arg in enumerate(args):
             if total is None or arg.type not in FLOATS:
                 continue
-            share = OPERATIONS[node.op].derivative.pull(Application(xp, node, values[index], args, True), which, total)
+            share = OPERATIONS[node.op].derivative.pull(
+                Application(xp, node, values[index], args, guarded), which, total
+            )
             if share is not None:
                 own = (1,) * (share.ndim - arg.ndim) + arg.shape
                 share = xp.sum(share, axis=[i for i, size in enumerate(own) if size == 1], keepdims=True)

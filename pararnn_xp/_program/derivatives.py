@@ -10,9 +10,9 @@ from .._graph.graph import ancestors
 from .._graph.tracer import Tracer
 from .program import Draft, Port, Program, derived
 
-# Where an operand of a derivative comes from: one of the program's own, the states that one part of its
-# state went through, or a seed (the tangent of an operand, or the cotangent of a result).
-Supply = tuple[Literal["operand", "states", "seed"], int]
+# Where an operand of a derivative comes from: one of the program's own, a part of its first state laid out as the
+# states are, the states that this part went through, or a seed (an operand's tangent, or a result's cotangent).
+Supply = tuple[Literal["operand", "edge", "states", "seed"], int]
 _TRANSPOSED: Any = {"state": "state", "input": "output", "output": "input", "param": "total", "total": "param"}
 
 
@@ -20,6 +20,11 @@ class Derived(NamedTuple):
     program: Program
     sources: tuple[Supply, ...]
     targets: tuple[int, ...]  # For each of its results, the result or the operand that it is the derivative of.
+
+
+def stored_ports(program: Program) -> list[Port]:
+    """How a derivative reads the states. Those that are stored just for it are planar, which kernels move fastest."""
+    return [port if program.keeps_states else port._replace(layout="planar") for port in program.state]
 
 
 class _Derivation(Draft):
@@ -35,14 +40,12 @@ class _Derivation(Draft):
 
     def primals(self) -> list[Tracer]:
         """The program's operands at one step. Its state is read back from what it stored a step before."""
-        program, parts, first = self.program, len(self.program.state), len(self.operands)
-        self.sources += [("operand", at) for at in range(len(program.operands))]
-        ports = [port._replace(role="param") if at < parts else port for at, port in enumerate(program.operands)]
-        others = self.take_all(ports, first)[parts:]
-        lagged = [
-            port._replace(role="input", lag=program.direction, edge=first + at) for at, port in enumerate(program.state)
-        ]
-        return [self.source(("states", at), port) for at, port in enumerate(lagged)] + others
+        program, first, stored = self.program, len(self.operands), stored_ports(self.program)
+        self.sources += [("edge" if at < len(stored) else "operand", at) for at in range(len(program.operands))]
+        edges = [port._replace(role="param") for port in stored]
+        others = program.split_carry(self.take_all([*edges, *program.split_carry(program.operands)[1]], first))[1]
+        states = [port._replace(role="input", lag=program.direction, edge=first + at) for at, port in enumerate(stored)]
+        return [self.source(("states", at), port) for at, port in enumerate(states)] + others
 
     def target(self, at: int, port: Port, value: Tracer) -> None:
         self.targets[port.role].append(at)
@@ -83,7 +86,7 @@ def tangent(program: Program, moved: tuple[int, ...]) -> Derived:
 
 
 @derived
-def adjoint(program: Program, wanted: tuple[int, ...], given: tuple[int, ...]) -> Derived:
+def adjoint(program: Program, wanted: tuple[int, ...], given: tuple[int, ...], guarded: bool = True) -> Derived:
     """The cotangents of the state and the `wanted` operands, from those of the `given` results.
 
     It runs against the program's direction, and gives each lane's share: what was broadcast is yet to be summed.
@@ -95,7 +98,7 @@ def adjoint(program: Program, wanted: tuple[int, ...], given: tuple[int, ...]) -
         seed = draft.source(("seed", at), port._replace(role=_TRANSPOSED[port.role]))
         seeds[at] = draft.tape.cast(seed, widened(port.dtype))
     primals = draft.primals()
-    cotangents = pull_back(program.graph, primals, seeds)
+    cotangents = pull_back(program.graph, primals, seeds, guarded)
     for at in sorted({*_real_state(program), *wanted}):
         port = program.operands[at]
         if port.role == "param" or port.layout == "shared":
@@ -109,10 +112,11 @@ def with_states(program: Program) -> Program:
     """The program with its states for its only outputs."""
     draft = Draft(program.channels, program.reverse)
     following = draft.tape.inline(program.graph, draft.take_all(program.operands))
-    for value, port in zip(following, program.state, strict=False):
+    stored = stored_ports(program)
+    for value, port, kept in zip(following, program.state, stored, strict=False):
         draft.give("state", value, port.layout)
-        draft.give("output", value, port.layout)
-    return replace(draft.finish(), keeps_states=True)
+        draft.give("output", value, kept.layout)
+    return replace(draft.finish(), keeps_states=stored == list(program.state))
 
 
 @derived

@@ -43,10 +43,9 @@ class Plan:
         reached, hoisted = self.hoisted.dependents(self.hoisted.inputs[at] for at in moved), iter(self.hoisted.outputs)
         return [at for at, own in enumerate(self.direct) if (next(hoisted) in reached if own is None else own in moved)]
 
-    def direct_leaves(self) -> list[int] | None:
-        """Which of the step's arguments each operand is, if all are arguments as they stand."""
-        sources = [self.sources[at] for at in self.direct if at is not None and self.sources[at].order is None]
-        return [source.leaf for source in sources] if len(sources) == len(self.direct) else None
+    def direct_sources(self) -> list[Source] | None:
+        """Where each operand comes from, if none is computed."""
+        return None if self.hoisted.outputs else [self.sources[at] for at in self.direct if at is not None]
 
     def operands(self, xp: Any, device: Any, project: Matmul, leaves: Sequence[Any]) -> list[Array]:
         arguments = [leaves[s.leaf] if s.order is None else s.arrange(xp, leaves[s.leaf]) for s in self.sources]

@@ -77,20 +77,30 @@ class Part:
             self._plan_lanes(reverse, keeps_states=list(outputs[: len(carry)]) == following)
 
     def _plan_lanes(self, reverse: bool, keeps_states: bool) -> None:
-        """Lanes along the last axis are best left as channels, which lie side by side in a kernel's vectors."""
+        """Lanes are best left as channels where they can be, since a program keeps those together at each time."""
         graph, lanes = self.graph, find_lanes(self.graph)
         largest = max(range(len(self.carry)), key=lambda at: graph.results[at].size)
         inner = [lane for lane in lanes if lane.places[largest] == len(graph.results[largest].shape) - 1]
         outer = [lane for lane in lanes if lane not in inner]
-        attempts = [(outer, prod(lane.size for lane in inner)), (lanes, 1), (outer, 1), (outer[:1], 1), ([], 1)]
-        for batch, channels in attempts:
+        # Each attempt is the lanes to take out as a batch, and those that must then be found as channels.
+        attempts = [
+            ([], lanes),
+            (lanes[:-1], lanes[-1:]),
+            (outer, inner),
+            (lanes, []),
+            (outer, []),
+            (outer[:1], []),
+            ([], []),
+        ]
+        for batch, left in attempts:
             axes = []
             for at, node in enumerate(graph.results):
                 places = {lane.places[at]: which for which, lane in enumerate(batch, -len(batch))}
                 axes.append(tuple(map(places.get, range(len(node.shape)))))
             with suppress(Untraceable):
                 self.plan = Plan(*per_sequence(graph, axes), reverse, keeps_states)
-                if self.plan.program.channels >= channels:
+                program = self.plan.program
+                if not left or (program.channels >= prod(lane.size for lane in left) and not program.is_dense):
                     break
         self.batch = tuple(lane.size for lane in batch)
         results = enumerate(zip(graph.results, axes, strict=True))

@@ -90,6 +90,11 @@ class ArrayLibrary:
         """Whether a compiler is reading the caller's Python, so that nothing may be cached or planned yet."""
         return False
 
+    @staticmethod
+    def present(size: Any, /) -> Any:
+        """The present value of a size that such a compiler keeps symbolic, for a choice that only affects speed."""
+        return size
+
     def uncompiled(self, function: Function) -> Function:
         """The function, out of that compiler's sight."""
         return function

@@ -86,7 +86,11 @@ class _PartGradient:
         for at in moved:
             if is_number(operands[at]):
                 operands[at] = backend.zeros((1,), job.program.operands[at].dtype) + operands[at]
-        return self._through("before", self.leaves, types, vjp(backend, job, operands, [], seeds, moved))
+        # Guards only turn some NaN into zero, so they are needed only if a NaN comes out without them.
+        found = vjp(backend, job, operands, [], seeds, moved, guarded=False)
+        if any(xp.any(xp.isnan(each)) for each in found if each is not None):
+            found = vjp(backend, job, operands, [], seeds, moved)
+        return self._through("before", self.leaves, types, found)
 
 
 class ScanGradient:

@@ -40,10 +40,9 @@ class Scanning(NamedTuple):
         def iterates(job: Job) -> bool:
             return not isinstance(backend.runner(job).resolve(job).method, Sequential)
 
-        size = split.block(int(steps), needs_gradient=False)
-        return (
-            split if iterates(split.job(plan.main, size)) and not iterates(whole.job(plan.whole, int(steps))) else whole
-        )
+        steps = backend.present(steps)
+        apart, together = split.job(plan.main, split.block(steps, needs_gradient=False)), whole.job(plan.whole, steps)
+        return split if iterates(apart) and not iterates(together) else whole
 
     @property
     def main(self) -> Part:

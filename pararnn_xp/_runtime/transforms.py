@@ -12,7 +12,7 @@ from .._arrays import Array, cast, dtype_name, is_number, moveaxis
 from .._graph.dtypes import FLOATS
 from .._program.deferral import complete, defer
 from .._program.derivatives import Derived, adjoint, tangent, with_states, without_lags
-from .._program.layout import lagged, unfold, with_lags_applied
+from .._program.layout import fold, lagged, unfold, with_lags_applied
 from .._program.program import Program
 from .._solvers.job import Job
 from .._solvers.options import Elk, Newton
@@ -35,7 +35,9 @@ def _derived_job(backend: Backend, job: Job, derived: Derived, operands: Values,
         states = keeping.group(backend.run(job._replace(program=keeping), operands)).outputs
     arrays = []
     for (kind, at), port in zip(derived.sources, derived.program.operands, strict=True):
-        array = {"operand": operands, "states": states, "seed": seeds}[kind][at]
+        array = {"operand": operands, "edge": operands, "states": states, "seed": seeds}[kind][at]
+        if kind == "edge" and port.layout != job.program.state[at].layout:
+            array = fold(backend.xp, unfold(backend.xp, array, job.program.state[at]), port.layout)
         arrays.append(backend.zeros((derived.program.extent(port),), port.dtype) if array is None else array)
     for array, port in zip(list(arrays), derived.program.operands, strict=True):
         if port.lag:  # Half-precision states have an edge of their own type.
@@ -74,16 +76,25 @@ def _summed_to(xp: Any, array: Array, like: Any) -> Array:
 
 
 def vjp(
-    backend: Backend, job: Job, operands: Values, states: Values, cotangents: Values, wanted: Sequence[int]
+    backend: Backend,
+    job: Job,
+    operands: Values,
+    states: Values,
+    cotangents: Values,
+    wanted: Sequence[int],
+    guarded: bool = True,
 ) -> list[Any]:
-    """The cotangents of the `wanted` operands. Where the program is linear in one, its shape and type will do."""
+    """The cotangents of the `wanted` operands. Where the program is linear in one, its shape and type will do.
+
+    Unless this is `guarded`, zero times infinity gives NaN, which takes a fifth of the operations.
+    """
     xp, program, originals = backend.xp, job.program, operands
     lags = {at: port for at, port in enumerate(program.operands) if port.lag and port.dtype in FLOATS}
     lags = lags if _moves_a_lag(program, wanted) else {}
     if lags:
         operands, job = with_lags_applied(xp, program, operands), job._replace(program=without_lags(program))
     given = tuple(at for at, seed in enumerate(cotangents) if seed is not None and program.results[at].dtype in FLOATS)
-    derived = adjoint(job.program, tuple(sorted({*wanted, *lags})), given)
+    derived = adjoint(job.program, tuple(sorted({*wanted, *lags})), given, guarded)
     backward, arrays = _derived_job(backend, job, derived, operands, states, cotangents)
     if deferred := defer(derived.program):
         results = backend.run(backward._replace(program=deferred.program), arrays)[:-1]

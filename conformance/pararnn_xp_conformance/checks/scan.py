@@ -22,7 +22,7 @@ def scalars(draw: Draw, steps: int) -> Scanned:
         variance = 0.1 + p[0] ** 2 * x**2 + p[1] ** 2 * carry[0]
         return (variance, carry[1] - px.namespace(x).log(variance) - x**2 / variance), x / variance
 
-    return step, (abs(draw()), draw()), draw(steps), draw(2)
+    return step, (np.asarray(abs(draw())), draw()), draw(steps), draw(2)
 
 
 def matrices(draw: Draw, steps: int) -> Scanned:
