@@ -26,6 +26,10 @@ def _is_users(frame: FrameType) -> bool:
     return not is_library(frame.f_globals.get("__name__"))
 
 
+def _package_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
 def caller() -> CodePlace:
     """The innermost line of the user's code that is running."""
     frames = list(traceback.walk_stack(sys._getframe()))  # noqa: SLF001
@@ -50,6 +54,17 @@ def place_of_step(step: Any) -> CodePlace:
     return CodePlace(function.__code__.co_filename, function.__code__.co_firstlineno, function.__globals__)
 
 
+def _needs_real_arrays(package: str) -> str:
+    return f"it calls a function{f' of {package}' * (package != 'pararnn_xp')} that takes only real arrays"
+
+
+def attribute_use(name: str) -> str:
+    """A clause about a step for which a stand-in's `__getattr__` was just called in vain, perhaps by a library."""
+    if is_compiling() or _is_users(asking := sys._getframe(2)):  # noqa: SLF001
+        return f"it uses `.{name}`"
+    return _needs_real_arrays(_package_of(asking))
+
+
 def reason_for(error: Exception) -> str:
     """A clause about the step. A library's own error would mostly speak of stand-ins, so its function is named."""
     if isinstance(error, Untraceable):
@@ -59,7 +74,7 @@ def reason_for(error: Exception) -> str:
         return message
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     inside = frames[max((at + 1 for at, frame in enumerate(frames) if _is_users(frame)), default=len(frames)) :]
-    package = inside[0].f_globals.get("__name__", "").partition(".")[0] if inside else "pararnn_xp"
+    package = _package_of(inside[0]) if inside else "pararnn_xp"
     if package != "pararnn_xp" or "StandIn" in message:
-        return f"it calls a function{f' of {package}' * (package != 'pararnn_xp')} that takes only real arrays"
+        return _needs_real_arrays(package)
     return f"it fails on traced values ({message})"

@@ -128,8 +128,10 @@ _NUMPY: Spellings = {
     "expand_dims": _with_axis("expand_dims"),
     "diag": _diag,
     "dot": _dot,
+    "ndim": lambda xp, x: x.ndim,
     "outer": _outer,
     "roll": _roll,
+    "shape": lambda xp, x: x.shape,
     "split": _split,
     "squeeze": lambda xp, x, axis: xp.squeeze(x, axis),
 }

@@ -16,7 +16,8 @@ from .._graph.tracer import Tracer
 from . import spellings
 
 if TYPE_CHECKING:
-    from .step_tape import StepTape
+    from .blame import attribute_use
+from .step_tape import StepTape
 
 # With no axes, NumPy gives an array for these, and for the rest a scalar, which `+=` replaces and does not write to.
 _KEEP_ARRAYS = set("asarray astype broadcast_to full_like ones_like reshape squeeze where zeros_like".split())
@@ -210,7 +211,7 @@ class StandIn:
         tape = self.tape
         if name not in spellings.METHODS:
             if tape.arrays_have(name):
-                tape.fail(Untraceable(f"it uses `.{name}`"))
+                tape.fail(Untraceable(attribute_use(name)))
             raise AttributeError(f"a traced value has no `.{name}`")
         # If the library's arrays lack the method, a step that looks it up without calling it is testing for it.
         borrowed = not tape.arrays_have(name)

@@ -59,7 +59,7 @@ class StepTape(Tape):
         """Notes an error for `check_finished`. Where it can, the step runs on, so that it leaves nothing half done."""
         if self.failure is None:
             self.failure = error
-            if not is_compiling() and error.__traceback__ is None:
+            if not is_compiling():
                 error.place = caller()  # type: ignore[attr-defined]
         return error
 
