@@ -14,10 +14,10 @@ from .._errors import TraceError, Untraceable
 from .._graph.operations import FUNCTIONS, TIED
 from .._graph.tracer import Tracer
 from . import spellings
+from .blame import attribute_use
 
 if TYPE_CHECKING:
-    from .blame import attribute_use
-from .step_tape import StepTape
+    from .step_tape import StepTape
 
 # With no axes, NumPy gives an array for these, and for the rest a scalar, which `+=` replaces and does not write to.
 _KEEP_ARRAYS = set("asarray astype broadcast_to full_like ones_like reshape squeeze where zeros_like".split())
