@@ -92,16 +92,18 @@ def growth(run: Any) -> Iterator[Row]:
 
 def _shooting_overhead(step: Any, run: Any) -> float:
     """The kernels are called, but for no lanes. The solve's arrays keep their values, so it takes the same branches."""
-    walker, idle = _launch._walker(), False
+    make, made = _launch._bounds, []
 
-    def skipping(*args: Any) -> None:
-        walker(*args[:5], 0, 0, 0, 0) if idle else walker(*args)
+    def noted(*values: int) -> Any:
+        made.extend(bounds := make(*values))
+        return bounds
 
     args = typed(built_in("para_gru", (1, 1100, 5), run.rng())[1:], "float32")
     call = partial(px.solve, px.Cell(step), *args, method=px.Shooting(chunk=512))
-    with mock.patch.object(_launch, "_walker", lambda: skipping):
+    with mock.patch.object(_launch, "_bounds", noted):
         assert all(call().iterations == 2 for _ in range(3))
-    idle = True
+    for bound in made:
+        bound.value = 0
     return min(timeit.repeat(call, number=1000, repeat=9))  # A thousand times in seconds is once in milliseconds.
 
 

@@ -78,3 +78,11 @@ def test_a_result_that_cannot_fit_is_refused(convert):
         px.solve(lambda h, x: h / 2, h0, None, steps=2**40)
     with pytest.raises(px.LimitError, match=r"ys would take 4,194,304\.0 GiB.*carry"):
         px.scan(lambda h, x: (h / 2, h), h0, length=2**40)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_is_never_multiplied_by_element():
+    matrix, ones = np.matrix([[0.5, 0.2], [0.1, 0.3]]), np.ones((2, 2))
+    np.testing.assert_allclose(px.scan(lambda c, _: (matrix * c, None), ones, None, 1)[0], matrix @ ones)
+    with pytest.raises(px.InputError, match=r"params is an np\.matrix"):
+        px.scan(lambda c, _, p: (p * c, None), ones, None, 1, params=matrix)

@@ -139,5 +139,19 @@ print(resident("VmHWM") - before)
 def test_memory_follows_what_is_asked_for(library, what, megabytes):
     """All the states would take 2,400 MB."""
     # Here glibc fails to reuse the aligned blocks that torch has freed, unless it maps each by itself.
-    allocator = {"MALLOC_MMAP_THRESHOLD_": "65536"} if (library, what) == ("torch", "gradient of a sum") else {}
+    allocator = {"MALLOC_MMAP_THRESHOLD_": "65536"} if library == "torch" and "sum" in what else {}
     assert float(python("-c", MEMORY, library, what, **allocator).stdout) < megabytes
+
+
+def test_writing_to_the_results_does_not_change_the_gradient():
+    def step(carry, x, p):
+        h = np.tanh(p * carry[0] + x)
+        return (h, carry[1] + np.sum(h) ** 2), (h, h)
+
+    xs = np.random.default_rng(0).normal(size=(50, 32))
+    (carry, ys), pull_back = px.scan_vjp(step, (np.zeros(32), 0.0), xs, params=0.5)
+    before = pull_back((1.0, 1.0), (1.0, None))
+    assert not np.shares_memory(*ys)
+    for array in (*carry, *ys):
+        array[...] = 7
+    np.testing.assert_equal(pull_back((1.0, 1.0), (1.0, None)), before)

@@ -195,7 +195,6 @@ def test_a_tolerance_saves_iterations():
         ((H0, XS), {"lengths": np.ones(2)}, "lengths must have the type int"),
         ((H0, XS), {"guess": XS[..., :3]}, "guess has width 3, but h0 has width 6"),
         ((H0, XS), {"method": "fast"}, "method must be one of"),
-        ((H0, array_api_strict.asarray(XS)), {}, "xs is an array of array_api_strict, but h0 is one of numpy"),
         ((H0, np.ma.masked_less(XS, 0)), {}, "masked"),
         ((H0.astype(int), XS), {}, "from int64 into float64"),
     ],

@@ -34,16 +34,13 @@ def _walker() -> Any:
         return sweep_ir()
 
     sources = "".join(Path(__file__).with_name(f"_{name}.py").read_text("utf-8") for name in ("walker", "table"))
-    word = ctypes.c_int64
-    return ctypes.CFUNCTYPE(ctypes.c_int32, word, word, ctypes.c_char_p, ctypes.c_char_p, *[word] * 5)(
-        _jit.load(f"{LANES}{sources}", write)("sweep")
-    )
+    # It takes only buffers and `c_int64`s. Declaring their types would double the time of a call.
+    return ctypes.CFUNCTYPE(ctypes.c_int32)(_jit.load(f"{LANES}{sources}", write)("sweep"))
 
 
-def _places(scratch: Any, table: bytes, words: bytes) -> tuple[Any, ...]:
-    """The walker's first arguments. Numba writes its own results on returning, so they lie apart from the frames."""
-    start = (ctypes.addressof(scratch) + 63) // 64 * 64
-    return start, start, table, words, start + 64
+def _bounds(*values: int) -> list[ctypes.c_int64]:
+    """The walker's last arguments: the first and last vectors, and the first and last steps."""
+    return list(map(ctypes.c_int64, values))
 
 
 def _kernel(program: Program, storage: tuple[str, ...], lanes: int) -> InnerLoops:
@@ -140,16 +137,17 @@ def make_launcher(program: Program, span: Span, forms: tuple[Form, ...]) -> Call
     table = struct.pack(f"{SHAPE + len(lanes) + len(rows)}q", *header, *lanes, *rows)
     # Zeroed, so that the unused lanes of the last vector hold no subnormal numbers, which are slow.
     scratch_type = ctypes.c_char * (1 << (addresses + 2 * AXIS + 128).bit_length())
+    everything = _bounds(0, vectors, 0, span.steps)
 
     def launch_at_once(words: bytes) -> None:
         scratch = scratch_type()
-        walker(*_places(scratch, table, words), 0, vectors, 0, span.steps)
+        walker(scratch, scratch, table, words, scratch, *everything)
 
     def launch(words: bytes) -> None:
         def work(first: int, last: int) -> Iterator[None]:
             scratch = scratch_type()
             for bounds in slices(first, last, tile, span.steps, max(cycles / vectors, 1)):
-                walker(*_places(scratch, table, words), *bounds)
+                walker(scratch, scratch, table, words, scratch, *_bounds(*bounds))
                 yield
 
         share(work, vectors, threads)

@@ -56,7 +56,8 @@ def _untracked(value: Any) -> Any:
 def _command(function: Any, args: Any, options: Any, out: np.ndarray) -> Command:
     """Computes `function` again, into `out`. NumPy's wrappers take longer than the work does on so few numbers."""
     if isinstance(function, np.ufunc):
-        return partial(function, *[np.asarray(x) if isinstance(x, np.generic) else x for x in args], out=out)
+        dtype = np.result_type(*args)  # A number would be converted to this in each call.
+        return partial(function, *[x if isinstance(x, np.ndarray) else np.asarray(x, dtype) for x in args], out=out)
     if function in _REDUCTIONS and len(args) == 1 and not options:
         return partial(_REDUCTIONS[function].reduce, args[0], None, None, out)
     if function is np.astype:
@@ -156,8 +157,8 @@ class Recording(Borrower):
             for at, array in enumerate(arrays):
                 places.append(array.pointer if isinstance(array, Buffer) else len(words))
                 words.append(own[8 * at : 8 * at + 8])
-            pick = operator.itemgetter(*places)
-            (command := lambda: launcher(b"".join(pick(words))))()
+            pick, varies = operator.itemgetter(*places), any(isinstance(array, Buffer) for array in arrays)
+            (command := (lambda: launcher(b"".join(pick(words)))) if varies else partial(launcher, own))()
             return arrays, command  # The arrays must live as long as their addresses are used.
 
         self._step(take)

@@ -153,12 +153,13 @@ def _move(
 
 
 @_compiled
-def _sweep(address: int, arrays: int, frames: int, first: int, last: int, start: int, stop: int) -> None:
+def _sweep(address: int, arrays: int, scratch: int, first: int, last: int, start: int, stop: int) -> None:
     """Runs the vectors from `first` to `last`, for the steps from `start` to `stop`.
 
-    A call that stops early must be for one tile, whose state stays in `frames` for the next call.
+    A call that stops early must be for one tile, whose state stays in `scratch` for the next call.
     """
-    table = words(address)
+    # The frames are aligned, and leave the start of the scratch memory to Numba, which writes there on returning.
+    table, frames = words(address), (scratch + 127) // 64 * 64
     tile, length, live = table[t.TILE], table[t.STEP_COUNT], min(table[t.WIDTH], table[t.ROW])
     inputs, outputs, stored = table[t.INPUTS], table[t.OUTPUTS], table[t.STORED]
     cursors = frames + table[t.CURSORS]

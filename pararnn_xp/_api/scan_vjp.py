@@ -55,7 +55,8 @@ def _seeds(problem: ScanProblem, name: str, given: Any, like: Any, arrays: Seque
             if broadcast_shapes(leaf.shape, array.shape) != tuple(array.shape):
                 raise InputError(f"{path} has the shape {tuple(leaf.shape)}, but needs {tuple(array.shape)}.")
         if leaf is not None and (dtype := dtype_name(array.dtype)) in FLOATS:
-            seeds.append(xp.broadcast_to(as_carried(problem.backend, [leaf], [dtype])[0], array.shape))
+            (seed,) = as_carried(problem.backend, [leaf], [dtype])
+            seeds.append(seed if seed.shape == array.shape else xp.broadcast_to(seed, array.shape))
         else:
             seeds.append(None)
     return seeds

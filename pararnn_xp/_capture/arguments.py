@@ -135,6 +135,8 @@ class Arguments:
         if isinstance(leaf, np.ndarray):
             if type(leaf) is not np.ndarray and hasattr(leaf, "mask"):
                 raise InputError(f"{self.name(group, at)} is a masked array. Fill it, and pass the mask as an input.")
+            if isinstance(leaf, np.matrix):  # Its `*` is a matrix product, which a step on plain arrays would not do.
+                raise InputError(f"{self.name(group, at)} is an np.matrix. Pass np.asarray of it, and multiply with @.")
             leaf = np.asarray(leaf, None if leaf.dtype.isnative else leaf.dtype.newbyteorder("="))
             if self.library != "numpy":
                 leaf = namespace(self.example).asarray(

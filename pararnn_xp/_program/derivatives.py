@@ -108,14 +108,16 @@ def adjoint(program: Program, wanted: tuple[int, ...], given: tuple[int, ...], g
 
 
 @derived
-def with_states(program: Program) -> Program:
-    """The program with its states for its only outputs."""
+def with_states(program: Program, only: bool = True) -> Program:
+    """The program with its states for its first outputs, or its `only` ones."""
     draft = Draft(program.channels, program.reverse)
     following = draft.tape.inline(program.graph, draft.take_all(program.operands))
     stored = stored_ports(program)
     for value, port, kept in zip(following, program.state, stored, strict=False):
         draft.give("state", value, port.layout)
         draft.give("output", value, kept.layout)
+    if not only:
+        draft.give_all(program.results[len(stored) :], following[len(stored) :])
     return replace(draft.finish(), keeps_states=stored == list(program.state))
 
 

@@ -152,6 +152,9 @@ class KernelBackend(LaunchingBackend):
 
         return self.remembered(job.program, ("kernels", job[1:]), check)
 
+    def iterates(self, job: Job) -> bool:
+        return self.remembered(job.program, ("iterates", job[1:]), partial(super().iterates, job))
+
     @classmethod
     def iteration_programs(cls, program: Program, method: Method) -> list[Program]:
         """The programs that an iterative method needs kernels for. The first holds the cell."""

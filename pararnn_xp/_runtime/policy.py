@@ -45,6 +45,10 @@ class Policy:
         self.check_memory(job)
         return job
 
+    def iterates(self, job: Job) -> bool:
+        """Whether the job would be solved by another method than the loop."""
+        return not isinstance(self.resolve(job).method, Sequential)
+
     def obstacle(self, job: Job) -> Exception | None:
         """Why only the loop can solve this job, if so."""
         dtypes, name = {port.dtype for port in job.program.state}, job.method.name

@@ -12,6 +12,7 @@ from .._graph.dtypes import FLOATS
 from .._graph.evaluate import evaluate
 from .._graph.graph import Graph
 from .._graph.tape import Tape
+from .._program.derivatives import with_states
 from .._program.scan_plan import Part
 from .scanning import Named, Scanning, mapped
 from .transforms import vjp
@@ -55,17 +56,19 @@ def _transpose(side: str, part: Part, steps: int, forms: Forms, seeds: Forms) ->
     return tape.finish(list(found.values())), list(found)
 
 
-class _PartGradient:
-    """One part in one block of time."""
+class _PartRun:
+    """One part that has been run over one block of time, and has kept its states."""
 
     def __init__(self, scanning: Scanning, part: Part, leaves: Sequence[Any], steps: int) -> None:
-        self.scanning, self.backend, self.part, self.leaves, self.steps = (
-            scanning,
-            scanning.backend,
-            part,
-            leaves,
-            steps,
-        )
+        self.backend, self.part, self.leaves, self.steps = scanning.backend, part, leaves, steps
+        if part.plan is None:
+            self.results = scanning.run_part(part, leaves, steps)
+            return
+        self.job, self.operands = scanning.job(part, steps), self.backend.operands(part.plan, leaves)
+        keeping, count = with_states(self.job.program, False), len(part.carry)
+        results = self.backend.run(self.job._replace(program=keeping), self.operands)
+        self.states, self.unplaced = results[count : 2 * count], [*results[:count], *results[2 * count : -1]]
+        self.results = _around("after", part, steps, self.backend.xp, self.unplaced)
 
     def _through(self, side: str, values: Sequence[Any], types: Iterable[str], seeds: Sequence[Any]) -> list[Any]:
         graph, places = _transpose(side, self.part, self.steps, _forms(values, types), _forms(seeds, repeat("")))
@@ -78,30 +81,61 @@ class _PartGradient:
         backend, part, types = self.backend, self.part, [node.dtype for node in self.part.graph.arguments]
         if part.plan is None:
             return self._through("all", self.leaves, types, seeds)
-        job, xp = self.scanning.job(part, self.steps), backend.xp
-        results = [xp.broadcast_to(backend.zeros((), dtype), shape) for shape, dtype in job.result_types()[:-1]]
-        seeds, operands = self._through("after", results, repeat(""), seeds), backend.operands(part.plan, self.leaves)
+        job, xp, operands = self.job, backend.xp, list(self.operands)
+        seeds = self._through("after", self.unplaced, repeat(""), seeds)
         moved = part.plan.operands_from({at for at, place in enumerate(part.takes) if place in wanted})
         moved = [at for at in moved if job.program.operands[at].dtype in FLOATS]
         for at in moved:
             if is_number(operands[at]):
                 operands[at] = backend.zeros((1,), job.program.operands[at].dtype) + operands[at]
         # Guards only turn some NaN into zero, so they are needed only if a NaN comes out without them.
-        found = vjp(backend, job, operands, [], seeds, moved, guarded=False)
-        if any(xp.any(xp.isnan(each)) for each in found if each is not None):
-            found = vjp(backend, job, operands, [], seeds, moved)
+        found = vjp(backend, job, operands, self.states, seeds, moved, guarded=False)
+        if any(xp.count_nonzero(xp.isnan(each)) for each in found if each is not None):
+            found = vjp(backend, job, operands, self.states, seeds, moved)
         return self._through("before", self.leaves, types, found)
 
 
+class _BlockRun:
+    """All the parts, run over one block of time."""
+
+    def __init__(self, scanning: Scanning, values: Named, steps: int) -> None:
+        self.runs: list[_PartRun] = []
+        self.final: Named = {}
+        self.streams: Named = {}
+        for part in scanning.parts:
+            self.runs.append(run := _PartRun(scanning, part, scanning.taken(part, values, self.streams), steps))
+            self.final.update(zip(part.carry, run.results, strict=False))
+            self.streams.update(zip(part.outputs, run.results[len(part.carry) :], strict=True))
+
+    def pull_back(self, of_carry: Named, of_streams: Named, wanted: Collection[int]) -> Named:
+        found: Named = {}
+        handed = {at for run in self.runs[:-1] for at in run.part.outputs}
+        for run in reversed(self.runs):
+            part = run.part
+            seeds = [*map(of_carry.get, part.carry), *(of_streams.pop(at, None) for at in part.outputs)]
+            if any(seed is not None for seed in seeds):
+                for at, cotangent in zip(part.takes, run.pull_back(seeds, {*wanted, *handed}), strict=True):
+                    is_stream = at in handed and at not in part.carry and at not in part.outputs
+                    _add(of_streams if is_stream else found, at, cotangent)
+        return found
+
+
 class ScanGradient:
-    """Runs a scan, and keeps its carry at the start of each block. The backward pass recomputes a block from that."""
+    """Runs a scan. Of one block it keeps every state; of more, each one's first carry, to run it again from."""
 
     def __init__(self, scanning: Scanning, values: Named, steps: int, wanted: Collection[int]) -> None:
         plan, size = scanning.plan, max(1, scanning.block(steps, needs_gradient=True))
-        self.scanning, self.values = scanning, values
-        self.wanted = {*wanted, *plan.carry, *(at for part in scanning.parts[:-1] for at in part.outputs)}
+        self.scanning, self.values, self.wanted = scanning, values, {*wanted, *plan.carry}
         self.blocks = list(pairwise([*range(0, max(steps, 1), size), steps]))[:: -1 if plan.reverse else 1]
         self.checkpoints, self.carry, pieces = [], [values[at] for at in plan.carry], []
+        self.only_block = _BlockRun(scanning, values, steps) if len(self.blocks) == 1 else None
+        if self.only_block:
+            self.carry = [self.only_block.final[at] for at in plan.carry]
+            # The caller may write to `ys`, so it gets copies of any that the backward pass reads, or that repeat.
+            read = {at for part in scanning.parts[1:] for at in part.takes}
+            streams, xp = self.only_block.streams, scanning.backend.xp
+            self.ys = [xp.asarray(streams[at], copy=(at in read or plan.ys.count(at) > 1) or None) for at in plan.ys]
+            return
         for start, stop in self.blocks:
             self.checkpoints.append(self.carry)
             self.carry, ys = scanning.run_block(self._in_block(self.carry, start, stop), stop - start)
@@ -118,33 +152,18 @@ class ScanGradient:
         inputs = {at: self.values[at][start:stop, ...] for at in plan.inputs}
         return self.values | inputs | dict(zip(plan.carry, carry, strict=True))
 
-    def _pull_block(self, values: Named, steps: int, of_carry: Named, of_streams: Named) -> Named:
-        scanning, streams, gradients, found = self.scanning, {}, [], {}  # type: ignore[var-annotated]
-        for part in scanning.parts:
-            gradients.append(_PartGradient(scanning, part, leaves := scanning.taken(part, values, streams), steps))
-            if part is not scanning.parts[-1]:
-                streams.update(
-                    zip(part.outputs, scanning.run_part(part, leaves, steps)[len(part.carry) :], strict=True)
-                )
-        for gradient in reversed(gradients):
-            part = gradient.part
-            seeds = [*map(of_carry.get, part.carry), *(of_streams.pop(at, None) for at in part.outputs)]
-            if any(seed is not None for seed in seeds):
-                for at, cotangent in zip(part.takes, gradient.pull_back(seeds, self.wanted), strict=True):
-                    is_stream = at in streams and at not in part.carry and at not in part.outputs
-                    _add(of_streams if is_stream else found, at, cotangent)
-        return found
-
     def pull_back(self, of_carry: Sequence[Any], of_ys: Sequence[Any]) -> Named:
         """The cotangents of the values. None stands for zeros, and a value that is left out has zeros too."""
         plan, totals, pieces = self.scanning.plan, dict[int, Any](), []
         carried = dict(zip(plan.carry, of_carry, strict=True))
-        for (start, stop), checkpoint in zip(reversed(self.blocks), reversed(self.checkpoints), strict=True):
+        for number, (start, stop) in reversed(list(enumerate(self.blocks))):
             of_streams: Named = {}
             for at, seed in zip(plan.ys, of_ys, strict=True):
                 _add(of_streams, at, None if seed is None else seed[start:stop, ...])
-            values = self._in_block(checkpoint, start, stop)
-            found = self._pull_block(values, stop - start, carried, of_streams)
+            values = self.values if self.only_block else self._in_block(self.checkpoints[number], start, stop)
+            block = self.only_block or _BlockRun(self.scanning, values, stop - start)
+            found = block.pull_back(carried, of_streams, self.wanted)
+            del block  # Before the next one's states are made.
             carried = {at: found.pop(at, None) for at in plan.carry}
             zeros_like = self.scanning.backend.xp.zeros_like
             pieces.append([found.pop(at) if at in found else zeros_like(values[at]) for at in plan.inputs])

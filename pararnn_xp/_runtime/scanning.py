@@ -37,12 +37,13 @@ class Scanning(NamedTuple):
         if isinstance(method, Sequential) or not backend.capabilities.kernels:
             return whole
 
-        def iterates(job: Job) -> bool:
-            return not isinstance(backend.runner(job).resolve(job).method, Sequential)
-
         steps = backend.present(steps)
         apart, together = split.job(plan.main, split.block(steps, needs_gradient=False)), whole.job(plan.whole, steps)
-        return split if iterates(apart) and not iterates(together) else whole
+        return (
+            split
+            if backend.runner(apart).iterates(apart) and not backend.runner(together).iterates(together)
+            else whole
+        )
 
     @property
     def main(self) -> Part:

@@ -60,6 +60,8 @@ def jvp(backend: Backend, job: Job, operands: Values, states: Values, tangents: 
         job = job._replace(program=without_lags(program))
     moved = tuple(at for at, seed in enumerate(tangents) if seed is not None)
     derived = tangent(job.program, moved)
+    if not derived.targets:  # Its results are integers.
+        return [None] * len(program.results)
     results = backend.run(*_derived_job(backend, job, derived, operands, states, tangents))
     found = dict(zip(derived.targets, results, strict=False))
     return [found.get(at) for at in range(len(program.results))]

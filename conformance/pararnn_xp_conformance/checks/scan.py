@@ -32,11 +32,11 @@ def matrices(draw: Draw, steps: int) -> Scanned:
         mean, cov = carry["mean"] @ p["f"].T, p["f"] @ carry["cov"] @ p["f"].T + p["q"] @ p["q"].T
         spread, error = p["h"] @ cov @ p["h"] + 1, y - mean @ p["h"]
         gain = cov @ p["h"] / spread
-        following = {"mean": mean + error[:, None] * gain, "cov": cov - gain[:, None] * gain * spread}
+        following = {"cov": cov - gain[:, None] * gain * spread, "mean": mean + error[:, None] * gain}
         return following, (error * error / spread, spread)
 
     params = {"f": draw(2, 2), "q": draw(2, 2), "h": draw(2)}
-    return step, {"mean": draw(5, 2), "cov": np.eye(2, dtype=draw().dtype)}, draw(steps, 5), params
+    return step, {"cov": np.eye(2, dtype=draw().dtype), "mean": draw(5, 2)}, draw(steps, 5), params
 
 
 def leading_slots(draw: Draw, steps: int) -> Scanned:
