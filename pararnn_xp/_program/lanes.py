@@ -11,8 +11,11 @@ from .._graph.graph import Graph
 from .._graph.index_maps import IndexMap
 from .._graph.node import Node
 from .._graph.operations import OPERATIONS
+from .._graph.tape import Tape
+from .._graph.tracer import Tracer
 
 MAX_REPETITION = 32  # A result that lacks the axis is worked out again in each lane. This bounds that waste.
+MIN_SPREAD = 256  # For a smaller value, copying a parameter in each call would cost more than it gains.
 NodeAxis = tuple[int, int]
 
 
@@ -86,3 +89,20 @@ def find_lanes(graph: Graph) -> list[LaneAxis]:
             lanes.append(LaneAxis(size, places))
             sizes = grown
     return lanes
+
+
+def spread(graph: Graph) -> Graph:
+    """The graph with its parameters broadcast before they meet the carry, so that each lane can be a channel."""
+    tape, moving = Tape(), graph.dependents(graph.with_role("state"))
+    timed = graph.dependents(graph.with_role("state", "input"))
+    values: dict[int, Tracer] = dict(zip(graph.inputs, tape.inputs_of(graph), strict=True))
+    for index, node in enumerate(graph.nodes):
+        args = [values[at] for at in node.args]
+        if index in moving and OPERATIONS[node.op].kind == "elementwise" and node.size >= MIN_SPREAD:
+            args = [
+                arg if at in timed or arg.size == 1 else tape.xp.broadcast_to(arg, node.shape)
+                for at, arg in zip(node.args, args, strict=True)
+            ]
+        if index not in values:
+            values[index] = tape.copy(node, args)
+    return tape.finish([values[at] for at in graph.outputs])

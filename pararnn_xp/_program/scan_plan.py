@@ -17,7 +17,7 @@ from .._graph.dtypes import FLOATS, ITEMSIZE
 from .._graph.graph import Graph, ancestors
 from .._graph.node import Node
 from .._graph.tape import Tape
-from .lanes import find_lanes
+from .lanes import find_lanes, spread
 from .plan import Plan
 from .sequences import BatchAxes, per_sequence
 
@@ -98,7 +98,9 @@ class Part:
                 places = {lane.places[at]: which for which, lane in enumerate(batch, -len(batch))}
                 axes.append(tuple(map(places.get, range(len(node.shape)))))
             with suppress(Untraceable):
-                self.plan = Plan(*per_sequence(graph, axes), reverse, keeps_states)
+                self.plan = Plan(
+                    *per_sequence(graph if batch or not left else spread(graph), axes), reverse, keeps_states
+                )
                 program = self.plan.program
                 if not left or (program.channels >= prod(lane.size for lane in left) and not program.is_dense):
                     break

@@ -5,7 +5,7 @@ from math import isqrt
 from typing import Any, NamedTuple
 
 from .._arrays import Array, is_array
-from .._codegen.dense import has_kernel
+from .._codegen.dense import has_kernel, stage
 from .._graph.evaluate import Matmul, evaluate
 from .._program.scan_plan import Part, ScanPlan
 from .._solvers.job import Job
@@ -31,7 +31,9 @@ class Scanning(NamedTuple):
         whole, split = (Scanning(backend, plan, method, parts) for parts in ([plan.whole], plan.parts))
         if plan.main is plan.whole or plan.whole.plan is None:
             return whole
-        gains_lanes = plan.main.lanes > plan.whole.lanes and plan.main.lanes >= MIN_SPLIT_LANES
+        # A dense cell's kernel is wide in itself, and then a second lane is enough to outweigh handing streams on.
+        is_wide = plan.whole.lanes >= (2 if stage(plan.whole.plan.program) else MIN_SPLIT_LANES)
+        gains_lanes = not is_wide and plan.main.lanes >= MIN_SPLIT_LANES
         if gains_lanes or not has_kernel(plan.whole.plan.program) or not isinstance(method, (Auto, Sequential)):
             return split
         if isinstance(method, Sequential) or not backend.capabilities.kernels:
@@ -75,24 +77,28 @@ class Scanning(NamedTuple):
         if (size := self.block(steps, needs_gradient)) >= steps:
             return self.run_block(values, steps)
 
+        steps, carry = int(steps), [values[at] for at in plan.carry]
+        # Blocks that divide the length are views. A compiler would copy the inputs to cut a shorter one off.
+        size = next((each for each in range(size, size // 2, -1) if steps % each == 0), size)
+        count, spare = divmod(steps, size)
+
         def advance(carry: list[Array], inputs: Sequence[Array], steps: int = size) -> tuple[list[Array], list[Array]]:
             return self.run_block(
                 values | dict(zip([*plan.carry, *plan.inputs], [*carry, *inputs], strict=True)), steps
             )
 
-        steps, inputs = int(steps), [values[at] for at in plan.inputs]
         if needs_gradient:
             advance = backend.recomputed(advance, keeps_only_arguments=len(self.parts) == 1)
-        count = (steps - 1) // size  # The whole blocks after the first, which takes the steps left over.
-        cut = count * size if plan.reverse else steps - count * size
-        first, rest = (slice(cut, steps), slice(0, cut))[:: 1 if plan.reverse else -1]
-        carry, heads = advance(
-            [values[at] for at in plan.carry], [x[first, ...] for x in inputs], steps=steps - count * size
-        )
-        blocks = [xp.reshape(x[rest, ...], (count, size, *x.shape[1:])) for x in inputs]
+        inputs, order = [values[at] for at in plan.inputs], -1 if plan.reverse else 1
+        if spare:
+            cut = steps - spare if plan.reverse else spare
+            first, rest = (slice(0, cut), slice(cut, steps))[::order]
+            carry, heads = advance(carry, [x[first, ...] for x in inputs], steps=spare)
+            inputs = [x[rest, ...] for x in inputs]
+        blocks = [xp.reshape(x, (count, size, *x.shape[1:])) for x in inputs]
         carry, rows = backend.loop(advance, carry, blocks, count, plan.reverse)
-        rows = [xp.reshape(each, (count * size, *each.shape[2:])) for each in rows]
-        return carry, [xp.concat(pair[:: -1 if plan.reverse else 1], axis=0) for pair in zip(heads, rows, strict=True)]
+        ys = [xp.reshape(each, (count * size, *each.shape[2:])) for each in rows]
+        return carry, [xp.concat(pair[::order], axis=0) for pair in zip(heads, ys, strict=True)] if spare else ys
 
     def run_block(self, values: Named, steps: int) -> tuple[list[Array], list[Array]]:
         final: Named = {}
