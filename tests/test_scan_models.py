@@ -155,3 +155,21 @@ def test_writing_to_the_results_does_not_change_the_gradient():
     for array in (*carry, *ys):
         array[...] = 7
     np.testing.assert_equal(pull_back((1.0, 1.0), (1.0, None)), before)
+
+
+@pytest.mark.parametrize(("shape", "channels", "slots"), [((2000,), 2000, 2), ((2, 6000), 12000, 2)])
+@pytest.mark.parametrize("steps", [330, 331])
+def test_spiking_neurons_count_in_their_own_lanes(shape, channels, slots, steps):
+    def step(carry, x, decay):
+        voltage = decay * carry[0] + x
+        return (np.where(voltage > 1, 0, voltage), carry[1] + (voltage > 1)), voltage.mean(axis=-1)
+
+    rng = np.random.default_rng(0)
+    carry, xs, decay = (np.zeros(shape), np.zeros(shape, int)), rng.normal(size=(steps, *shape)), rng.random(shape[-1])
+    with px.explained() as calls:
+        found, means = px.scan(step, carry, xs, params=decay)
+    assert (calls[0].channels, calls[0].slots) == (channels, slots)
+    for x, mean in zip(xs, means, strict=True):
+        carry, want = step(carry, x, decay)
+        np.testing.assert_allclose(mean, want, atol=1e-13)
+    np.testing.assert_equal(found, carry)

@@ -5,9 +5,9 @@ only follows from it, such as a running sum, or an output that is summed over th
 recurrence may have independent lanes, and a state of one floating type for the iterative methods.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -125,19 +125,40 @@ def _is_added_to(graph: Graph, carried: int, following: int, dependents: set[int
     return keeps_sign and all(_is_added_to(graph, carried, arg, dependents) for arg in own)
 
 
+class Split(NamedTuple):
+    """One way to cut a step into parts."""
+
+    parts: list[Part]
+    main: Part
+    handed_bytes: int = 0  # Of the streams between them, for one step.
+
+
 class ScanPlan:
     """The graph's inputs begin with the carry, and its outputs are the next carry and then `ys`."""
 
     def __init__(self, graph: Graph, reverse: bool) -> None:
         self.graph, self.reverse, self.carry = graph, reverse, graph.with_role("state")
         self.inputs, self.ys = graph.with_role("input"), list(graph.outputs[len(self.carry) :])
-        self.whole = Part(graph, self.carry, (), self.ys, reverse)
-        self.parts, self.main = self._split()
-        handed = {at for part in self.parts for at in part.outputs}.difference(self.ys)
-        self.given_bytes, self.stored_bytes, self.carried_bytes, self.handed_bytes = (  # For one step.
-            sum(graph.nodes[at].size * ITEMSIZE[graph.nodes[at].dtype] for at in places)
-            for places in (self.inputs, self.ys, self.carry, handed)
-        )
+        self.given_bytes, self.stored_bytes, self.carried_bytes = map(self._bytes, (self.inputs, self.ys, self.carry))
+        part = Part(graph, self.carry, (), self.ys, reverse)
+        self.whole = Split([part], part)
+        self.apart = self._split(*self._roles())
+
+    @cached_property
+    def for_lanes(self) -> Split:
+        """For the loop: a sum that has a term for each lane stays in the main part, which saves handing those on."""
+        (before, main, after), nodes = self._roles(), self.graph.nodes
+        following = dict(zip(self.carry, self.graph.outputs, strict=False))
+        wide = [at for at in after if nodes[at].size >= self.apart.main.lanes]
+        others = self.graph.dependents(set(after) - set(wide))
+        if not wide or any(following[at] in others for at in wide):
+            return self.apart
+        joined = self._split(before, sorted([*main, *wide]), [at for at in after if at not in wide])
+        return joined if joined.main.lanes >= self.apart.main.lanes else self.apart
+
+    def _bytes(self, places: Iterable[int]) -> int:
+        """Of these values, for one step."""
+        return sum(self.graph.nodes[at].size * ITEMSIZE[self.graph.nodes[at].dtype] for at in places)
 
     def fixed_sizes(self, leaves: Sequence[Any]) -> Iterator[int]:
         """The sizes of the arguments that the plan depends on: all but the length."""
@@ -160,11 +181,10 @@ class ScanPlan:
             main, after = (sorted(after), set()) if after else (self.carry, set())
         return sorted(before - set(main)), main, sorted(after)
 
-    def _split(self) -> tuple[list[Part], Part]:
-        """The parts, and the main one."""
-        graph, (before, main, after) = self.graph, self._roles()
+    def _split(self, before: list[int], main: list[int], after: list[int]) -> Split:
+        graph = self.graph
         if not main:
-            return [self.whole], self.whole
+            return self.whole
         following = dict(zip(self.carry, graph.outputs, strict=False))
 
         def lanes(ys: list[int]) -> int:
@@ -172,11 +192,11 @@ class ScanPlan:
 
         moving, late = graph.dependents(main), graph.dependents(after)
         own = [y for y in self.ys if y in moving and y not in late]
-        if own and (alone := lanes([])) > (self.whole.lanes if len(main) == len(self.carry) else 0):
+        if own and (alone := lanes([])) > (self.whole.main.lanes if len(main) == len(self.carry) else 0):
             own = own if lanes(own) >= alone else [y for y in own if lanes([y]) >= alone]
         rest = [y for y in self.ys if y not in own]
         if not (before or after or rest):
-            return [self.whole], self.whole
+            return self.whole
         # The last part reads what the main one has worked out anyway, and does the rest itself.
         known = ancestors(graph.nodes, [*main, *(following[at] for at in main), *own]) & moving
         roots = [*rest, *(following[at] for at in after)]
@@ -185,7 +205,8 @@ class ScanPlan:
         middle = Part(graph, main, before, [*own, *(at for at in handed if at not in own)], self.reverse)
         last = Part(graph, after, {*before, *handed}, rest, self.reverse)
         first = Part(graph, before, (), [at for at in before if at in middle.takes + last.takes], self.reverse)
-        return [part for part in (first, middle, last) if part.carry or part.outputs], middle
+        parts = [part for part in (first, middle, last) if part.carry or part.outputs]
+        return Split(parts, middle, self._bytes({at for part in parts for at in part.outputs}.difference(self.ys)))
 
 
 @lru_cache(maxsize=1024)

@@ -25,31 +25,30 @@ class Scanning(NamedTuple):
     plan: ScanPlan
     method: Method
     parts: list[Part]
+    main: Part
+    handed_bytes: int
 
     @staticmethod
     def of(backend: Any, plan: ScanPlan, method: Method, steps: int) -> "Scanning":
-        whole, split = (Scanning(backend, plan, method, parts) for parts in ([plan.whole], plan.parts))
-        if plan.main is plan.whole or plan.whole.plan is None:
+        whole, apart = (Scanning(backend, plan, method, *split) for split in (plan.whole, plan.apart))
+        if plan.apart is plan.whole or whole.main.plan is None:
             return whole
+        if not isinstance(method, (Auto, Sequential)):
+            return apart
         # A dense cell's kernel is wide in itself, and then a second lane is enough to outweigh handing streams on.
-        is_wide = plan.whole.lanes >= (2 if stage(plan.whole.plan.program) else MIN_SPLIT_LANES)
-        gains_lanes = not is_wide and plan.main.lanes >= MIN_SPLIT_LANES
-        if gains_lanes or not has_kernel(plan.whole.plan.program) or not isinstance(method, (Auto, Sequential)):
-            return split
-        if isinstance(method, Sequential) or not backend.capabilities.kernels:
-            return whole
-
-        steps = backend.present(steps)
-        apart, together = split.job(plan.main, split.block(steps, needs_gradient=False)), whole.job(plan.whole, steps)
-        return (
-            split
-            if backend.runner(apart).iterates(apart) and not backend.runner(together).iterates(together)
-            else whole
+        program = whole.main.plan.program
+        is_narrow = (
+            whole.main.lanes < (2 if stage(program) else MIN_SPLIT_LANES) and apart.main.lanes >= MIN_SPLIT_LANES
         )
+        loop = Scanning(backend, plan, method, *plan.for_lanes) if is_narrow or not has_kernel(program) else whole
+        if isinstance(method, Sequential) or not backend.capabilities.kernels:
+            return loop
+        steps = backend.present(steps)
+        return apart if apart.iterates(steps) and (loop is not whole or not whole.iterates(steps)) else loop
 
-    @property
-    def main(self) -> Part:
-        return self.plan.main if len(self.parts) > 1 else self.parts[0]
+    def iterates(self, steps: int) -> bool:
+        job = self.job(self.main, self.block(steps, needs_gradient=False))
+        return self.backend.runner(job).iterates(job)
 
     def job(self, part: Part, steps: int) -> Job:
         assert part.plan
@@ -59,8 +58,7 @@ class Scanning(NamedTuple):
     def block(self, steps: int, needs_gradient: bool) -> int:
         """How many steps run at once. What is held for them should not outweigh what the caller asked for."""
         plan, size = self.plan, steps
-        given, stored, carried = plan.given_bytes, plan.stored_bytes, plan.carried_bytes
-        handed = plan.handed_bytes if len(self.parts) > 1 else 0
+        given, stored, carried, handed = plan.given_bytes, plan.stored_bytes, plan.carried_bytes, self.handed_bytes
         if handed > stored and handed * steps > BLOCK_BYTES:
             size = max(1, BLOCK_BYTES // handed)
         if needs_gradient and carried > given + stored and carried * steps > CHECKPOINT_BYTES:
