@@ -125,7 +125,7 @@ def _is_added_to(graph: Graph, carried: int, following: int, dependents: set[int
     return keeps_sign and all(_is_added_to(graph, carried, arg, dependents) for arg in own)
 
 
-class Split(NamedTuple):
+class Partition(NamedTuple):
     """One way to cut a step into parts."""
 
     parts: list[Part]
@@ -141,11 +141,11 @@ class ScanPlan:
         self.inputs, self.ys = graph.with_role("input"), list(graph.outputs[len(self.carry) :])
         self.given_bytes, self.stored_bytes, self.carried_bytes = map(self._bytes, (self.inputs, self.ys, self.carry))
         part = Part(graph, self.carry, (), self.ys, reverse)
-        self.whole = Split([part], part)
+        self.whole = Partition([part], part)
         self.apart = self._split(*self._roles())
 
     @cached_property
-    def for_lanes(self) -> Split:
+    def for_lanes(self) -> Partition:
         """For the loop: a sum that has a term for each lane stays in the main part, which saves handing those on."""
         (before, main, after), nodes = self._roles(), self.graph.nodes
         following = dict(zip(self.carry, self.graph.outputs, strict=False))
@@ -181,7 +181,7 @@ class ScanPlan:
             main, after = (sorted(after), set()) if after else (self.carry, set())
         return sorted(before - set(main)), main, sorted(after)
 
-    def _split(self, before: list[int], main: list[int], after: list[int]) -> Split:
+    def _split(self, before: list[int], main: list[int], after: list[int]) -> Partition:
         graph = self.graph
         if not main:
             return self.whole
@@ -206,7 +206,7 @@ class ScanPlan:
         last = Part(graph, after, {*before, *handed}, rest, self.reverse)
         first = Part(graph, before, (), [at for at in before if at in middle.takes + last.takes], self.reverse)
         parts = [part for part in (first, middle, last) if part.carry or part.outputs]
-        return Split(parts, middle, self._bytes({at for part in parts for at in part.outputs}.difference(self.ys)))
+        return Partition(parts, middle, self._bytes({at for part in parts for at in part.outputs}.difference(self.ys)))
 
 
 @lru_cache(maxsize=1024)
