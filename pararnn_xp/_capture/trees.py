@@ -32,7 +32,9 @@ def _opened(node: Any, objects: bool) -> tuple[Any, Any] | None:
         if len(children) != 1 or children[0] is not node:
             return definition, children
     if dataclasses.is_dataclass(node):
-        names = tuple(vars(node) if hasattr(node, "__dict__") else [field.name for field in dataclasses.fields(node)])
+        # `__post_init__` may add to the fields. Dynamo 2.11 cannot list attributes, so it is asked only then.
+        lists = hasattr(node, "__post_init__") if is_compiling() else True
+        names = tuple(vars(node) if lists and hasattr(node, "__dict__") else [f.name for f in dataclasses.fields(node)])
         return names, [getattr(node, name) for name in names]
     return None
 
